@@ -1,0 +1,1 @@
+"""The buffer: streams, admission, staleness and the ledger, all kept in Redis."""

@@ -1,0 +1,1 @@
+"""The collector: batched inference, and turning steps into items."""

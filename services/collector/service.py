@@ -1,0 +1,108 @@
+"""The collector's gRPC service."""
+
+import asyncio
+import logging
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+import grpc
+import jax
+
+from headrace import compilation, rpc, serving
+from headrace.config import Config
+from headrace.play import Left, Remote
+from headrace.run_feed import RunFeed
+from headrace.services.collector import weights
+from headrace.services.collector.engine import Engine
+from headrace.services.collector.leases import Leases
+from headrace.services.collector.sessions import Dismissed, Session, Term
+from headrace.serving import Context, until_draining
+from headrace.v1 import play_pb2 as pb
+from headrace.v1 import play_pb2_grpc
+from headrace.v1.buffer_pb2_grpc import BufferServiceStub
+from headrace.v1.learner_pb2_grpc import LearnerServiceStub
+from headrace.waiting import Latest, first, together
+
+log = logging.getLogger(__name__)
+_FLUSH_SECONDS = 3.0
+
+
+class Collector(play_pb2_grpc.PlayServiceServicer):
+    def __init__(self, buffer: Any, learner: Any, draining: asyncio.Event) -> None:
+        self._learner, self._draining = learner, draining
+        self.feed, self.leases = RunFeed(), Leases(buffer)
+        self._term: Latest[Term] = Latest()
+        self._compilations = compilation.Compilations()
+
+    async def work(self, config: Config) -> None:
+        """Readies inference for this config, and keeps its weights fresh."""
+        spaces = await self.feed.spaces()
+        self._compilations.warm = False
+        term = Term(config, await asyncio.to_thread(Engine, config, spaces))
+        self._compilations.warm = True
+        log.info("inference is compiled, on %s", jax.devices()[0].device_kind)
+
+        async def close_on_drain() -> None:
+            await self._draining.wait()
+            term.closing.set()
+
+        self._term.set(term)
+        try:
+            await together(weights.follow(self._learner, term.engine, term.newest), close_on_drain())
+        finally:
+            self._term.set(None)
+            term.over = True
+            term.closing.set()
+
+    async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
+        async with serving.statuses(context):
+            description: pb.DescribeResponse = await first(self.feed.describe(), until_draining(self._draining))
+            return description
+
+    async def Play(self, requests: Any, context: Context) -> None:  # type: ignore[override]
+        async with serving.statuses(context):
+            try:
+                with suppress(Left):
+                    await self._play(context)
+            except Dismissed:
+                if not self.feed.ended:
+                    raise rpc.StatusError(grpc.StatusCode.UNAVAILABLE, "reconnect") from None
+
+    async def _play(self, context: Context) -> None:
+        async def end() -> None:
+            await self.feed.get(lambda run: run.ended)
+            raise Dismissed
+
+        run = await first(until_draining(self._draining), self.feed.get())
+        with closing(await Remote.accept(context, run.config.env.step_timeout)) as remote:
+            term = await first(remote.interruption(), end(), until_draining(self._draining), self._term.get())
+            (await self.feed.spaces()).require_same(remote.spaces)
+            session = Session(remote, term)
+            if remote.placement.role == pb.ROLE_EVALUATION:
+                await session.evaluate(self._learner)
+            else:
+                await session.train(self.leases, self._counters)
+
+    def _counters(self) -> dict[str, int]:
+        compilations, self._compilations.count = self._compilations.count, 0
+        return {"compilations_after_warm_up": compilations} if compilations else {}
+
+
+async def serve(draining: asyncio.Event, *, listen: str, buffer: str, learner: str) -> None:
+    """Runs a collector until `draining` is set and its streams have finished their segments."""
+    compilation.use_persistent_cache()
+    # Each result is needed at once, so handing the work to another thread would only add a delay.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    async with rpc.channel(buffer) as buffer_channel, rpc.channel(learner) as learner_channel:
+        buffer_stub: Any = BufferServiceStub(buffer_channel)
+        collector = Collector(buffer_stub, LearnerServiceStub(learner_channel), draining)
+        add = partial(play_pb2_grpc.add_PlayServiceServicer_to_server, collector)
+
+        async def front() -> None:
+            async with serving.listening(listen, pb.DESCRIPTOR.services_by_name["PlayService"], add):
+                await draining.wait()
+            await collector.leases.flush(_FLUSH_SECONDS)
+
+        feed = collector.feed
+        await first(front(), feed.follow(buffer_stub), feed.while_running(collector.work), collector.leases.renew())

@@ -1,0 +1,1 @@
+"""The env gateway: hosts environments, and is the front door for outside ones."""

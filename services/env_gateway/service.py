@@ -1,0 +1,136 @@
+"""The gateway's gRPC service: starts the hosted environments, and relays outside ones."""
+
+import asyncio
+import hmac
+import logging
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+import grpc
+
+from headrace import envs, rpc, segment, serving
+from headrace.config import Config
+from headrace.envs.gymnasium_slots import GymnasiumSlots
+from headrace.errors import InputError, die
+from headrace.play import Left, Player, Remote
+from headrace.run_feed import RunFeed
+from headrace.services.env_gateway import layout, worker
+from headrace.services.env_gateway.guard import Watchdog
+from headrace.services.env_gateway.hosting import host
+from headrace.serving import Context, until_draining
+from headrace.spaces import Spaces
+from headrace.v1 import play_pb2 as pb
+from headrace.v1 import play_pb2_grpc
+from headrace.v1.buffer_pb2 import JoinRequest
+from headrace.v1.buffer_pb2_grpc import BufferServiceStub
+from headrace.waiting import Latest, cancel, first, together
+
+log = logging.getLogger(__name__)
+
+
+class Gateway(play_pb2_grpc.PlayServiceServicer):
+    def __init__(self, buffer: Any, collector: str, token: str | None, draining: asyncio.Event) -> None:
+        self._buffer, self._token, self._draining = buffer, token, draining
+        self._collector_address, self.collector = collector, rpc.channel(collector)
+        self._watchdog = Watchdog(die)
+        self.feed = RunFeed()
+        self.playing: Latest[bool] = Latest()
+        self.playing.set(False)
+
+    async def host(self, config: Config) -> None:
+        """Hosts the configured environment, if there is one, until the run ends or the gateway drains."""
+        if config.env.id is None:
+            return
+        spaces, cost = await asyncio.to_thread(self._try_out, config)
+        first_slot = await self._join(config, spaces, config.env.count)
+        jobs = []
+        supervise = partial(worker.supervise, config, collector=self._collector_address, leaving=self._draining)
+        if config.env.count:
+            shares, in_workers = layout.plan(config, cost, first_slot, envs.usable_cores())
+            log.info("%s: %s, in %d workers: %s", config.env.id, cost, len(shares) * in_workers, shares)
+            here = partial(host, config, collector=self.collector, leaving=self._draining, watchdog=self._watchdog)
+            jobs += [supervise(share) if in_workers else here(share) for share in shares]
+        if config.eval.every_steps:
+            jobs.append(supervise(layout.Share(0, [config.eval.episodes], cost.waits, evaluation=True)))
+        self.playing.set(True)
+        try:
+            await together(*jobs)
+        finally:
+            self.playing.set(False)
+
+    def _try_out(self, config: Config) -> tuple[Spaces, layout.Cost]:
+        make = partial(envs.slots, envs.factory_of(config.env), 1)
+        with closing(self._watchdog.guard(make, config.env.step_timeout)) as slot:
+            return slot.spaces, layout.measure(slot, batched=not isinstance(slot.slots, GymnasiumSlots))
+
+    async def _join(self, config: Config, spaces: Spaces, slots: int) -> int:
+        """Checks the spaces against the run's, and returns the number of the first of the new slots."""
+        segment.require_fit(config, spaces)
+        joined = await rpc.call(self._buffer.Join, JoinRequest(spaces=spaces.to_proto(), slots=slots))
+        Spaces.from_proto(joined.spaces).require_same(spaces)
+        return int(joined.first_slot)
+
+    async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
+        async with serving.statuses(context):
+            self._authenticate(context)
+            description: pb.DescribeResponse = await first(self.feed.describe(), until_draining(self._draining))
+            return description
+
+    async def Play(self, requests: Any, context: Context) -> None:  # type: ignore[override]
+        async with serving.statuses(context):
+            self._authenticate(context)
+            # An outside stream must not set the spaces of a run that has an environment of its own.
+            settled = self.feed.get(lambda run: run.spaces or run.config.env.id is None)
+            config = (await first(settled, until_draining(self._draining))).config
+            with suppress(Left), closing(await Remote.accept(context, config.env.step_timeout)) as remote:
+                await self._relay(config, remote)
+
+    async def _relay(self, config: Config, remote: Remote) -> None:
+        if remote.slots > config.batch_items:
+            raise InputError(
+                f"a stream may have {config.batch_items} slots in this run, not {remote.slots}: open several"
+            )
+        if self.feed.value and self.feed.value.spaces:
+            self.feed.value.spaces.require_same(remote.spaces)
+        placement = pb.Placement(first_slot=await self._join(config, remote.spaces, remote.slots), role=pb.ROLE_OUTSIDE)
+        player = Player(remote.spaces, remote.observation, remote.tally, remote.step, placement)
+        ended = self.feed.get(lambda run: run.ended)
+        reason = asyncio.ensure_future(first(remote.interruption(), ended, until_draining(self._draining)))
+        reason.add_done_callback(lambda _: player.leaving.set())
+        try:
+            await player.play(self.collector)
+            if reason.done() and not self.feed.ended:
+                reason.result()
+        finally:
+            await cancel(reason)
+
+    def _authenticate(self, context: Context) -> None:
+        if self._token is None:
+            return
+        given = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), "")
+        if not hmac.compare_digest(str(given).encode(), f"Bearer {self._token}".encode()):
+            raise rpc.StatusError(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong: set HEADRACE_TOKEN")
+
+
+async def serve(draining: asyncio.Event, *, listen: str, buffer: str, collector: str, token: str | None) -> None:
+    """Runs a gateway until `draining` is set and its streams have finished their segments."""
+    if token is None and not serving.is_private(listen):
+        raise InputError(f"a gateway on {listen} is open to other machines, so it needs a token: set HEADRACE_TOKEN")
+    async with rpc.channel(buffer) as buffer_channel:
+        buffer_stub: Any = BufferServiceStub(buffer_channel)
+        gateway = Gateway(buffer_stub, collector, token, draining)
+        add = partial(play_pb2_grpc.add_PlayServiceServicer_to_server, gateway)
+
+        async def front() -> None:
+            service = pb.DESCRIPTOR.services_by_name["PlayService"]
+            async with serving.listening(listen, service, add, rpc.OUTSIDE_MESSAGE_BYTES):
+                await draining.wait()
+
+        async def hosted_drain() -> None:
+            await draining.wait()
+            await first(gateway.playing.get(lambda playing: not playing), asyncio.sleep(serving.DRAIN_SECONDS))
+
+        async with gateway.collector:
+            feed = gateway.feed
+            await first(together(front(), hosted_drain()), feed.follow(buffer_stub), feed.while_running(gateway.host))

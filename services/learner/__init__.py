@@ -1,0 +1,1 @@
+"""The learner: feeds the device, updates, publishes weights and saves checkpoints."""

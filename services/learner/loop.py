@@ -1,0 +1,208 @@
+"""The learner's loop: three stages that overlap, so that the device waits for nothing but data.
+
+feed      takes the next batch, packs it, and copies it to the device
+compute   runs the update
+settle    commits it, publishes the weights, and keeps the books
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from itertools import count
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from headrace import checkpoints, compilation, rpc, segment, trees
+from headrace.algorithms import Batch, State
+from headrace.config import Config
+from headrace.episodes import score
+from headrace.errors import HeadraceError
+from headrace.run_dir import RunDir
+from headrace.services.learner.device import Device, Outcome, read_metrics, serialise_weights
+from headrace.services.learner.metrics import MetricsLog
+from headrace.services.learner.progress import Progress, Update
+from headrace.services.learner.publisher import Published, Publisher
+from headrace.spaces import Spaces
+from headrace.v1 import buffer_pb2 as pb
+from headrace.waiting import Latest, first
+
+log = logging.getLogger(__name__)
+
+_ROW_SECONDS = 0.5
+_BOARD_SECONDS = 10.0
+_COMMIT_GRACE_SECONDS = 3.0
+_MAX_SKIPS_IN_A_ROW = 20
+
+
+class _Fed(NamedTuple):
+    version: int
+    batch: Batch
+    staleness: int
+    episodes: int
+
+
+class Snapshot(NamedTuple):
+    """The run as of one committed version."""
+
+    state: State
+    published: Published
+    progress: dict[str, Any]
+
+
+class Loop:
+    def __init__(
+        self,
+        run: RunDir,
+        config: Config,
+        spaces: Spaces,
+        buffer: Any,
+        publisher: Publisher,
+        progress: Progress,
+        metrics: MetricsLog,
+    ) -> None:
+        self._run, self._config, self._spaces, self._buffer = run, config, spaces, buffer
+        self._publisher, self._progress, self._metrics = publisher, progress, metrics
+        self._committed: Latest[tuple[State, Published]] = Latest()
+        self._unlogged: defaultdict[str, list[float]] = defaultdict(list)
+        self._logged = progress.latest
+        self._saving = asyncio.Lock()
+        compilation.use_persistent_cache()
+        self.compilations = compilation.Compilations()
+
+    async def warm_up(self, version: int) -> None:
+        """Publishes the first weights, then compiles the update while the first items are collected."""
+        self._device = device = await asyncio.to_thread(Device, self._config, self._spaces)
+        state = await asyncio.to_thread(self._first_state)
+        self._publish(state, Published(version, serialise_weights(state)))
+        await asyncio.to_thread(device.compile, state)
+        self.compilations.warm = True
+        log.info("the update is compiled, on %s", device.description)
+
+    async def train(self, epoch: int, stopping: asyncio.Event) -> None:
+        """Returns at a `stop` key, or soon after `stopping` is set."""
+        state, published = await self._committed.get()
+        fed: asyncio.Queue[_Fed] = asyncio.Queue()
+        computed: asyncio.Queue[tuple[_Fed, Outcome]] = asyncio.Queue(1)
+
+        async def feed() -> None:
+            for version in count(published.version):
+                taken = await rpc.call(self._buffer.Take, pb.TakeRequest(epoch=epoch, version=version))
+                fed.put_nowait(await asyncio.to_thread(self._pack, version, taken))
+                await fed.join()  # so there are two batches on the device at most: one in use, and the next
+
+        async def compute(state: State) -> None:
+            while True:
+                batch = await fed.get()
+                fed.task_done()
+                outcome = await asyncio.to_thread(self._device.update, state, batch.batch)
+                state = outcome.state
+                await computed.put((batch._replace(batch={}), outcome))
+
+        async def settle() -> None:
+            skips = 0
+            while not self._progress.stop_reason():
+                if (done := await first(stopping.wait(), computed.get())) is True:
+                    return
+                skips = skips + 1 if await self._settle(epoch, *done) else 0
+                if skips == _MAX_SKIPS_IN_A_ROW:
+                    raise HeadraceError(
+                        f"{skips} updates in a row were not finite: check the scale of rewards and the learning rate"
+                    )
+
+        async def give_up() -> None:
+            await stopping.wait()
+            await asyncio.sleep(_COMMIT_GRACE_SECONDS)
+
+        chores = [self._keep_checkpoints(), self._keep_board()]
+        if self._config.eval.every_steps:
+            chores.append(self._keep_best(self._config.eval.every_steps))
+        try:
+            await first(settle(), feed(), compute(state), give_up(), *chores)
+        finally:
+            self._write_row()
+
+    async def save(self) -> None:
+        """Saves a checkpoint of the latest committed version, if there is any."""
+        if self._committed.value:
+            await self._save(self._snapshot(), best=None)
+
+    def _first_state(self) -> State:
+        if own := self._run.latest_checkpoint():
+            return self._device.initial_state(checkpoints.load_state(own), "all")
+        if self._config.init_from:
+            other = RunDir.checkpoint_of(self._config.init_from)[1]
+            return self._device.initial_state(checkpoints.load_state(other), "weights")
+        return self._device.initial_state({}, "none")
+
+    def _pack(self, version: int, taken: pb.TakeResponse) -> _Fed:
+        batch = segment.read_batch([(portion.block, portion.start, portion.stop) for portion in taken.portions])
+        staleness = version - int(batch["version"].min())
+        return _Fed(version, self._device.put(batch), staleness, int(batch["ended"].sum()))
+
+    async def _settle(self, epoch: int, fed: _Fed, outcome: Outcome) -> bool:
+        """Returns whether the update was skipped."""
+        reading = asyncio.to_thread(lambda: (serialise_weights(outcome.state), read_metrics(outcome.metrics)))
+        commit = rpc.call(self._buffer.Commit, pb.CommitRequest(epoch=epoch, version=fed.version))
+        # Weights go out only after their commit, which a learner that has been replaced cannot make.
+        (weights, metrics), reply = await asyncio.gather(reading, commit)
+        skipped = bool(metrics.pop("skipped"))
+        self._progress.add(Update(outcome.seconds, fed.staleness, fed.episodes, skipped), reply.ledger, reply.episodes)
+        self._publish(outcome.state, Published(fed.version + 1, weights))
+        for name, value in (metrics | {"staleness": fed.staleness}).items():
+            self._unlogged[name].append(value)
+        if self._progress.latest.time - self._logged.time >= _ROW_SECONDS:
+            self._write_row()
+        return skipped
+
+    def _publish(self, state: State, published: Published) -> None:
+        self._committed.set((state, published))
+        self._publisher.newest.set(published)
+
+    def _write_row(self) -> None:
+        if self._unlogged:
+            means = {name: fmean(values) for name, values in self._unlogged.items()}
+            self._metrics.write(self._progress.report(self._logged) | means)
+            self._unlogged.clear()
+            self._logged = self._progress.latest
+
+    def _snapshot(self) -> Snapshot:
+        assert self._committed.value
+        return Snapshot(*self._committed.value, self._progress.save())
+
+    async def _save(self, snapshot: Snapshot, best: dict[str, float] | None) -> None:
+        notes = checkpoints.Notes(snapshot.published.version, self._spaces, snapshot.progress, best)
+        folder, keep = (self._run.best, 1) if best else (self._run.checkpoints, self._config.checkpoint.keep)
+
+        async def write() -> None:
+            async with self._saving:
+                await asyncio.to_thread(lambda: checkpoints.save(folder, trees.flatten(snapshot.state), notes, keep))
+
+        # Shielded, because the thread would write on anyway, and the final save must wait its turn.
+        await asyncio.shield(write())
+
+    async def _keep_checkpoints(self) -> None:
+        while True:
+            await asyncio.sleep(self._config.checkpoint.every_seconds)
+            await self.save()
+
+    async def _keep_board(self) -> None:
+        while True:
+            await asyncio.sleep(_BOARD_SECONDS)
+            await self._metrics.flush_board()
+
+    async def _keep_best(self, every_steps: int) -> None:
+        """One evaluation at a time: any that fall due meanwhile are left out, so training never waits."""
+        best = float("-inf")
+        if (saved := checkpoints.latest(self._run.best)) and (scores := checkpoints.load_notes(saved).scores):
+            best = scores["mean_return"]
+        totals = self._progress.totals
+        due = (totals["env_steps"] // every_steps + 1) * every_steps
+        while True:
+            await self._committed.get(lambda _: totals["env_steps"] >= due)  # noqa: B023
+            snapshot, steps = self._snapshot(), totals["env_steps"]
+            due = (steps // every_steps + 1) * every_steps
+            scores = score(await self._publisher.evaluate(snapshot.published))
+            self._metrics.write({"env_steps": steps, "updates": snapshot.progress["updates"], "eval": scores})
+            if scores["mean_return"] > best:
+                best = scores["mean_return"]
+                await self._save(snapshot, scores)

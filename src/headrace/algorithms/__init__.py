@@ -1,0 +1,45 @@
+"""Learning algorithms: pure functions over explicit state, with no I/O."""
+
+from typing import Any, Protocol, TypeAlias
+
+import jax
+
+from headrace import configure, plugins
+from headrace.config import Config
+from headrace.models.actor import Actor
+from headrace.spaces import Spaces
+
+State: TypeAlias = dict[str, Any]
+Batch: TypeAlias = dict[str, jax.Array]
+Metrics: TypeAlias = dict[str, jax.Array]
+
+DATA = "data"
+"""The axis name of the devices that a batch is split over."""
+
+_BUILT_IN = {"ppo": "headrace.algorithms.ppo:PPO", "appo": "headrace.algorithms.ppo:APPO"}
+
+
+class Algorithm(Protocol):
+    """Made as `cls(config, spaces)`. `cls.Settings` is the class of `config.algorithm`."""
+
+    actor: Actor
+
+    def init(self, key: jax.Array) -> State:
+        """Everything that a resume needs, as a dict of trees.
+
+        Collectors act with the weights under "actor". Another run can start from all but "optimiser".
+        """
+
+    def update(self, state: State, batch: Batch) -> tuple[State, Metrics]:
+        """Runs on each device, on its share of a batch (see `headrace.segment.read_batch`).
+
+        It must average over `DATA`, so that all devices return the same state and scalar metrics.
+        """
+
+
+def build(config: Config, spaces: Spaces) -> Algorithm:
+    # A config that came from the buffer has the algorithm's own keys as loose extras.
+    config = configure.build(configure.to_keys(config))
+    name = config.algorithm.name
+    algorithm: Algorithm = plugins.load(_BUILT_IN.get(name, name), "algorithm.name")(config, spaces)
+    return algorithm

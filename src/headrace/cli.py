@@ -1,0 +1,156 @@
+"""The `headrace` command. Each subcommand imports what it needs only when it runs."""
+
+import argparse
+import importlib
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+from headrace.errors import PREFIX, HeadraceError, InputError, exit_now, needs_extra, one_line
+
+_ADDRESSES = {
+    "gateway": "127.0.0.1:7700",
+    "collector": "127.0.0.1:7701",
+    "buffer": "127.0.0.1:7702",
+    "learner": "127.0.0.1:7703",
+}
+_CALLS = {"gateway": ["buffer", "collector"], "collector": ["buffer", "learner"], "buffer": [], "learner": ["buffer"]}
+_SERVICE_HELP = {
+    "gateway": "hosts environments, and admits outside ones (with HEADRACE_TOKEN, if set)",
+    "collector": "runs inference, and turns steps into items",
+    "buffer": "keeps items in the Redis at HEADRACE_REDIS_URL (default redis://127.0.0.1:6379)",
+    "learner": "trains, and owns the run's config and directory",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+    def format_help(self) -> str:
+        if not self.get_default("takes_config"):
+            return super().format_help()
+        with needs_extra("all"):
+            from headrace import configure, flags
+        return f"{super().format_help()}\npresets: {', '.join(configure.preset_names())}\n\n{flags.help_text()}\n"
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="headrace", description="Reinforcement learning that keeps the learner fed.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add_config(command: argparse.ArgumentParser) -> None:
+        command.usage = "%(prog)s PRESET|FILE.toml [options] [--section.key VALUE ...]"
+        command.add_argument("--resume", action="store_true", help="continue the run in --run-dir")
+        command.set_defaults(takes_config=True)
+
+    train = commands.add_parser("train", help="train on this machine: Redis and all four services")
+    add_config(train)
+    train.add_argument("--quiet", action="store_true", help="show no progress")
+    train.set_defaults(run=_train)
+
+    services = commands.add_parser("serve", help="run one service").add_subparsers(required=True, metavar="SERVICE")
+    for name, text in _SERVICE_HELP.items():
+        service = services.add_parser(name, help=text, description=f"The {name} {text}.")
+        service.set_defaults(run=_serve, service=name)
+        service.add_argument(
+            "--listen", default=_ADDRESSES[name], metavar="ADDRESS", help="HOST:PORT or unix:PATH (%(default)s)"
+        )
+        for peer in _CALLS[name]:
+            service.add_argument(
+                f"--{peer}", default=_ADDRESSES[peer], metavar="TARGET", help=f"where the {peer} is (%(default)s)"
+            )
+        if name == "buffer":
+            service.add_argument("--namespace", default="default", help="keeps runs that share a Redis apart")
+        if name == "learner":
+            add_config(service)
+            service.add_argument(
+                "--launched", type=float, metavar="TIME", help="the Unix time that `seconds` counts from"
+            )
+
+    score = commands.add_parser("eval", help="score a run's policy")
+    score.add_argument("run_dir", metavar="RUN", help="the run's directory")
+    score.add_argument("--episodes", type=int, default=20, metavar="N", help="how many to play (%(default)s)")
+    score.add_argument("--seed", type=int, default=0, metavar="S", help="seeds the episodes (%(default)s)")
+    score.add_argument("--best", action="store_true", help="use the best checkpoint, and not the latest")
+    score.add_argument("--env.id", dest="env_id", metavar="ID", help="another environment with the same spaces")
+    score.add_argument("--json", action="store_true", help="print one JSON object")
+    score.set_defaults(run=_eval)
+    return parser
+
+
+def _config_arguments(rest: list[str]) -> tuple[str | None, dict[str, Any]]:
+    from headrace import flags
+
+    source = rest[0] if rest and not rest[0].startswith("--") else None
+    return source, flags.parse(rest[source is not None :])
+
+
+def _train(options: argparse.Namespace, rest: list[str], launched: float) -> int:
+    with needs_extra("all"):
+        from headrace.launcher.train import launch
+    interrupt = launch(*_config_arguments(rest), options.resume, options.quiet, launched)[1]
+    return 128 + interrupt if interrupt else 0
+
+
+def _serve(options: argparse.Namespace, rest: list[str], launched: float) -> int:
+    name = options.service
+    settings: dict[str, Any] = {key: getattr(options, key) for key in ["listen", *_CALLS[name]]}
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors reach us as exceptions, and would be said twice
+    with needs_extra(name):
+        from headrace import serving
+
+        serve = importlib.import_module(
+            f"headrace.services.{'env_gateway' if name == 'gateway' else name}.service"
+        ).serve
+        if name == "gateway":
+            settings["token"] = os.environ.pop("HEADRACE_TOKEN", None) or None
+        if name == "buffer":
+            settings["redis_url"] = os.environ.get("HEADRACE_REDIS_URL") or "redis://127.0.0.1:6379"
+            settings["namespace"] = options.namespace
+        if name == "learner":
+            from headrace import run_dir
+
+            settings["run"], settings["config"] = run_dir.create_or_resume(*_config_arguments(rest), options.resume)
+            settings["launched"] = options.launched or launched
+        serving.run(partial(serve, **settings))
+    return 0
+
+
+def _eval(options: argparse.Namespace, rest: list[str], launched: float) -> int:
+    with needs_extra("all"):
+        from headrace import compilation
+        from headrace.evaluation import evaluate
+    compilation.use_persistent_cache()
+    scores = evaluate(
+        options.run_dir, episodes=options.episodes, seed=options.seed, best=options.best, env_id=options.env_id
+    )
+    print(json.dumps(scores) if options.json else "\n".join(f"{name}: {value:g}" for name, value in scores.items()))
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    launched = time.time()
+    sys.path.append(os.getcwd())  # noqa: PTH109  (so that `module:factory` may name a file here)
+    serving = False
+    try:
+        options, rest = _parser().parse_known_args(arguments)
+        serving = hasattr(options, "service")
+        if rest and not hasattr(options, "takes_config"):
+            raise InputError(f"unknown argument {rest[0]!r}")
+        status = options.run(options, rest, launched)
+    except HeadraceError as error:
+        print(f"{PREFIX}{one_line(error)}", file=sys.stderr)
+        status = error.status
+    except KeyboardInterrupt:
+        status = 130
+    if serving:
+        exit_now(status)
+    sys.exit(status)

@@ -1,0 +1,80 @@
+"""A run's progress, read from its metrics: live in a terminal, and as plain lines anywhere else."""
+
+import json
+import sys
+import time
+from typing import Any, Self
+
+from headrace.config import Config
+from headrace.run_dir import RunDir
+
+_LINE_SECONDS = 5.0
+
+
+def describe(row: dict[str, Any]) -> str:
+    """One line for a row of metrics.jsonl, or for a summary."""
+    mean = "-" if row["mean_return"] is None else f"{row['mean_return']:,.1f}"
+    parts = [f"{row['seconds']:.1f} s", f"{row['env_steps']:,} steps", f"return {mean}"]
+    if "success_rate" in row:
+        parts.append(f"success {row['success_rate']:.0%}")
+    parts += [f"{row['steps_per_second']:,.0f} steps/s", f"learner busy {row['learner_busy']:.0%}"]
+    if dropped := sum(row["ledger"]["dropped"].values()):
+        parts.append(f"{dropped:,} items dropped")
+    return ", ".join(parts)
+
+
+class Display:
+    def __init__(self, run: RunDir, config: Config, quiet: bool) -> None:
+        self._run, self._config, self._quiet = run, config, quiet
+        self._read = run.metrics.stat().st_size if run.metrics.exists() else 0
+        self._printed = float("-inf")
+        self._bar: Any = None
+        self.latest: dict[str, Any] | None = None
+
+    def __enter__(self) -> Self:
+        if sys.stdout.isatty() and not self._quiet:
+            from rich import progress
+
+            text = progress.TextColumn("{task.description}", markup=False, table_column=None)
+            self._bar = progress.Progress(progress.BarColumn(12), text, auto_refresh=False, transient=True)
+            waiting = "starting" if self._config.env.count else "waiting for outside environments"
+            self._task = self._bar.add_task(waiting, total=None)
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def say(self, text: str) -> None:
+        if self._bar:
+            self._bar.console.print(text, markup=False, highlight=False, soft_wrap=True)
+        elif not self._quiet:
+            print(text, flush=True)
+
+    def refresh(self) -> None:
+        before = self.latest
+        for row in self._new_rows():
+            if "eval" in row:
+                self.say(f"evaluation at {row['env_steps']:,} steps: return {row['eval']['mean_return']:,.1f}")
+            else:
+                self.latest = row
+        if self.latest is None or self.latest is before:
+            return
+        if self._bar:
+            limits = self._config.stop.model_dump(exclude_none=True, exclude={"mean_return"})
+            done = max((self.latest[key] / limit for key, limit in limits.items()), default=0)
+            total = 1 if limits else None
+            self._bar.update(self._task, description=describe(self.latest), completed=done, total=total, refresh=True)
+        elif time.monotonic() - self._printed >= _LINE_SECONDS:
+            self._printed = time.monotonic()
+            self.say(describe(self.latest))
+
+    def _new_rows(self) -> list[dict[str, Any]]:
+        if not self._run.metrics.exists():
+            return []
+        with self._run.metrics.open("rb") as file:
+            file.seek(self._read)
+            lines = [line for line in file if line.endswith(b"\n")]
+        self._read += sum(map(len, lines))
+        return [json.loads(line) for line in lines]

@@ -1,0 +1,62 @@
+"""The calling side of gRPC: channels, retries and statuses."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import grpc
+
+from headrace.errors import HeadraceError
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 0.05
+OUTSIDE_MESSAGE_BYTES = 64 * 2**20
+INSIDE_MESSAGE_BYTES = 2**31 - 1
+# A dying peer shows as UNAVAILABLE to a read, but can show as either of the others to a write.
+TRANSIENT = frozenset({grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL, grpc.StatusCode.CANCELLED})
+
+
+class StatusError(HeadraceError):
+    """A call that failed, or is to fail, with this gRPC status."""
+
+    def __init__(self, code: grpc.StatusCode, details: str | None) -> None:
+        super().__init__(details or code.name)
+        self.code = code
+
+
+def channel(target: str) -> grpc.aio.Channel:
+    """Connects when first used, spreads calls over the target's addresses, and reconnects quickly."""
+    options = {
+        "grpc.max_receive_message_length": INSIDE_MESSAGE_BYTES,
+        "grpc.lb_policy_name": "round_robin",
+        "grpc.initial_reconnect_backoff_ms": 100,
+        "grpc.max_reconnect_backoff_ms": 200,
+        "grpc.dns_min_time_between_resolutions_ms": 1000,
+        # Notices a peer that vanished without closing its connection.
+        "grpc.keepalive_time_ms": 10_000,
+        "grpc.http2.max_pings_without_data": 0,
+        # We retry whole calls ourselves. gRPC would keep a copy of each stream's messages to do it.
+        "grpc.enable_retries": 0,
+        "grpc.enable_http_proxy": 0,
+    }
+    return grpc.aio.insecure_channel(target, list(options.items()))
+
+
+async def retrying(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Repeats `attempt` for as long as its peer is away. Any other failure is a `StatusError`."""
+    while True:
+        try:
+            return await attempt()
+        except grpc.aio.AioRpcError as error:
+            if error.code() not in TRANSIENT:
+                raise StatusError(error.code(), error.details()) from None
+            log.debug("will retry: %s", error.details())
+        await asyncio.sleep(RETRY_SECONDS)
+
+
+async def call(method: "grpc.aio.UnaryUnaryMultiCallable[Any, T]", request: object) -> T:
+    """One call that is safe to repeat. Waits for its peer, however long."""
+    return await retrying(lambda: method(request, wait_for_ready=True))

@@ -1,0 +1,64 @@
+"""How a service learns about the run: from the buffer, where the learner registered it."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from headrace import rpc
+from headrace.config import Config
+from headrace.spaces import Spaces
+from headrace.v1.buffer_pb2 import WatchRunRequest
+from headrace.v1.play_pb2 import DescribeResponse
+from headrace.waiting import Latest, first
+
+if TYPE_CHECKING:
+    from headrace.v1.buffer_pb2_grpc import BufferServiceAsyncStub
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    spaces: Spaces | None
+    ended: bool
+
+
+class RunFeed(Latest[Run]):
+    """The run as the buffer last described it, while `follow` runs."""
+
+    async def follow(self, buffer: "BufferServiceAsyncStub") -> None:
+        async def watch() -> None:
+            async for message in buffer.WatchRun(WatchRunRequest(), wait_for_ready=True):
+                spaces = Spaces.from_proto(message.spaces) if message.HasField("spaces") else None
+                self.set(Run(Config.model_validate_json(message.config), spaces, message.ended))
+
+        while True:
+            await rpc.retrying(watch)
+
+    async def spaces(self) -> Spaces:
+        spaces = (await self.get(lambda run: run.spaces)).spaces
+        assert spaces
+        return spaces
+
+    @property
+    def ended(self) -> bool:
+        return self.value is not None and self.value.ended
+
+    async def describe(self) -> DescribeResponse:
+        run = await self.get()
+        spaces = run.spaces.to_proto() if run.spaces else None
+        return DescribeResponse(max_slots=run.config.batch_items, segment_steps=run.config.segment_steps, spaces=spaces)
+
+    async def while_running(self, work: Callable[[Config], Coroutine[Any, Any, None]]) -> None:
+        """Keeps `work` going. It is cancelled when the run ends or changes its config, and restarted as needed."""
+
+        async def keep(config: Config) -> None:
+            await work(config)
+            await asyncio.Future()
+
+        async def outdated(config: Config) -> None:
+            await self.get(lambda run: run.ended or run.config != config)
+
+        while True:
+            config = (await self.get(lambda run: not run.ended)).config
+            await first(keep(config), outdated(config))

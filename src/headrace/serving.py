@@ -1,0 +1,107 @@
+"""The serving side of gRPC, and the life of a service's process."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeAlias
+
+import grpc
+import uvloop
+from google.protobuf.descriptor import ServiceDescriptor
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from headrace import rpc
+from headrace.errors import InputError
+
+log = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 10.0  # leaves room within the 15 s that a preempted machine gets
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+
+def run(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
+    """Runs a service. SIGTERM and SIGINT set the event, which asks it to drain and return."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("headrace").setLevel(os.environ.get("HEADRACE_LOG", "INFO").upper())
+
+    async def with_signals() -> None:
+        draining = asyncio.Event()
+        for number in signal.SIGTERM, signal.SIGINT:
+            asyncio.get_running_loop().add_signal_handler(number, draining.set)
+        await main(draining)
+
+    uvloop.run(with_signals())
+
+
+def is_private(address: str) -> bool:
+    """Whether only this machine can reach the address."""
+    host = address.rpartition(":")[0].strip("[]")
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost" or address.startswith("unix:")
+
+
+@asynccontextmanager
+async def listening(
+    address: str,
+    service: ServiceDescriptor,
+    add_servicer: Callable[[grpc.aio.Server], None],
+    max_message_bytes: int = rpc.INSIDE_MESSAGE_BYTES,
+) -> AsyncIterator[None]:
+    """Serves, with health and reflection, while inside the block.
+
+    On leaving, new calls are refused and open ones get `DRAIN_SECONDS` to finish.
+    """
+    options = {
+        "grpc.max_receive_message_length": max_message_bytes,
+        "grpc.so_reuseport": 0,  # or two runs could share a port without a word
+        "grpc.keepalive_time_ms": 10_000,
+        "grpc.http2.min_ping_interval_without_data_ms": 5_000,
+        "grpc.http2.max_pings_without_data": 0,
+    }
+    server = grpc.aio.server(options=list(options.items()))
+    add_servicer(server)
+    status: Any = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    reflection.enable_server_reflection([service.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    try:
+        server.add_insecure_port(address)
+    except RuntimeError:
+        raise InputError(f"cannot listen on {address}: it is in use, or is not HOST:PORT or unix:PATH") from None
+    await status.set(service.full_name, health_pb2.HealthCheckResponse.SERVING)
+    await server.start()
+    log.info("serving %s on %s", service.name, address)
+    grace = 0.0
+    try:
+        yield
+        grace = DRAIN_SECONDS
+    finally:
+        await status.enter_graceful_shutdown()
+        await server.stop(grace)
+
+
+@asynccontextmanager
+async def statuses(context: Context) -> AsyncIterator[None]:
+    """Ends the call with the status that an error inside the block stands for."""
+    try:
+        yield
+    except rpc.StatusError as error:
+        await context.abort(error.code, _clipped(error))
+    except InputError as error:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, _clipped(error))
+
+
+def _clipped(error: Exception) -> str:
+    # A status travels in a header, whose size is limited, and may quote what a client sent.
+    return str(error)[:600]
+
+
+async def until_draining(draining: asyncio.Event) -> None:
+    """Race this against a wait that may be long, to send the caller to another replica."""
+    await draining.wait()
+    raise rpc.StatusError(grpc.StatusCode.UNAVAILABLE, "this replica is shutting down")
