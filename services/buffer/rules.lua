@@ -115,12 +115,16 @@ local function settle(ticket)
   return asked, version
 end
 
+-- Without a reason, it is as if the lease had never been granted.
 local function cancel(ticket, reason)
   local asked = settle(ticket)
-  if asked then
+  if not asked then return end
+  if reason then
     drop(asked.items, reason, asked.stream)
-    call('PUBLISH', EVENTS, 'items') -- the learner may be waiting for this straggler
+  else
+    add('produced', -asked.items)
   end
+  call('PUBLISH', EVENTS, 'items') -- the learner may be waiting for this straggler
 end
 
 -- Staleness ---------------------------------------------------------------------------------------
@@ -255,9 +259,9 @@ function operations.renew(tickets)
   return held
 end
 
-function operations.release(ticket)
+function operations.release(ticket, unused)
   call('SET', prefix .. 'released:' .. ticket, 1, 'PX', LEASE_MS)
-  cancel(ticket, 'abandoned')
+  cancel(ticket, unused == '0' and 'abandoned')
   grant()
 end
 

@@ -80,7 +80,7 @@ class Buffer(buffer_pb2_grpc.BufferServiceServicer):
 
     @_unary
     async def Release(self, request: pb.ReleaseRequest) -> pb.ReleaseResponse:
-        await self._store.apply("release", _name(request.ticket))
+        await self._store.apply("release", _name(request.ticket), int(request.unused))
         return pb.ReleaseResponse()
 
     @_unary

@@ -12,6 +12,7 @@ import numpy as np
 from headrace import algorithms, codec, trees
 from headrace.codec import Array, Arrays
 from headrace.config import Config
+from headrace.models.actions import GREEDY
 from headrace.models.actor import Actor
 from headrace.spaces import Spaces
 
@@ -23,7 +24,6 @@ _INLINE_SECONDS = 0.002  # quicker inference than this is not worth a trip to an
 class Policy(NamedTuple):
     version: int
     weights: list[jax.Array]
-    greedy: bool = False
 
 
 class Decision(NamedTuple):
@@ -36,7 +36,7 @@ class Decision(NamedTuple):
 class _Request(NamedTuple):
     policy: Policy
     observation: Arrays
-    draws: Array  # [rows, 4]: the seed, slot and step that each row's randomness follows from; whether greedy
+    noise: Array
     answer: asyncio.Future[Array]
 
 
@@ -44,38 +44,37 @@ class Engine:
     """Answers all the streams that are waiting with one call. Making one compiles, so do that in a thread."""
 
     def __init__(self, config: Config, spaces: Spaces) -> None:
-        self._actor, self._seed = algorithms.build(config, spaces).actor, config.seed
+        self._actor = algorithms.build(config, spaces).actor
+        self.noise_width = self._actor.actions.outputs
+        self.streams = 0
+        """How many may call `act`. A lone one has nobody to share a call with, and so need not wait."""
         self._shapes = self._actor.shapes()
         self._waiting: list[_Request] = []
         self._worker: asyncio.Task[None] | None = None
         self._programs: dict[int, Callable[..., jax.Array]] = {}
-        zeros = self.load(0, codec.dumps(trees.flatten(jax.tree.map(_zeros, self._shapes))))
+        weights = jax.device_put([_zeros(leaf) for leaf in jax.tree.leaves(self._shapes)])
         for rows in _sizes(config):
-            arguments = (
-                zeros.weights,
-                jax.tree.map(_zeros, spaces.empty_observation(rows)),
-                np.zeros((rows, 4), np.uint32),
-            )
+            observation = jax.tree.map(_zeros, spaces.empty_observation(rows))
+            arguments = weights, observation, np.full((rows, self.noise_width), GREEDY, np.float32)
             self._programs[rows] = program = _compile(self._actor, self._shapes, arguments)
             seconds = min(_timed(program, arguments) for _ in range(3))
         self._inline = seconds < _INLINE_SECONDS
 
-    def load(self, version: int, weights: bytes, greedy: bool = False) -> Policy:
+    def load(self, version: int, weights: bytes) -> Policy:
         """Copies serialised weights to the device."""
         leaves = jax.tree.leaves(trees.refill(self._shapes, codec.loads(weights)))
-        return Policy(version, jax.device_put(leaves), greedy)
+        return Policy(version, jax.device_put(leaves))
 
-    async def act(self, policy: Policy, observation: Arrays, slots: Array, step: int) -> Decision:
-        draws = np.empty((len(slots), 4), np.uint32)
-        draws[:] = self._seed, 0, step % 2**32, policy.greedy
-        draws[:, 1] = slots
-        answer: asyncio.Future[Array] = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Request(policy, observation, draws, answer))
-        if self._worker is None:
-            self._worker = asyncio.create_task(self._work())
-        outputs = await answer
+    async def act(self, policy: Policy, observation: Arrays, noise: Array) -> Decision:
+        if self._inline and self.streams == 1:
+            outputs = self._infer(policy, observation, noise)
+        else:
+            answer: asyncio.Future[Array] = asyncio.get_running_loop().create_future()
+            self._waiting.append(_Request(policy, observation, noise, answer))
+            self._worker = self._worker or asyncio.create_task(self._work())
+            outputs = await answer
         sample = outputs[:, :-1]
-        return Decision(self._actor.to_env(sample), sample, outputs[:, -1], policy.version)
+        return Decision(self._actor.actions.to_env(sample), sample, outputs[:, -1], policy.version)
 
     async def _work(self) -> None:
         while self._waiting:
@@ -83,7 +82,7 @@ class Engine:
             requests = [request for request in self._waiting if request.policy is policy]
             self._waiting = [request for request in self._waiting if request.policy is not policy]
             try:
-                outputs = self._infer(requests) if self._inline else await asyncio.to_thread(self._infer, requests)
+                outputs = self._merge(requests) if self._inline else await asyncio.to_thread(self._merge, requests)
             except Exception as error:
                 for request in requests:
                     if not request.answer.done():
@@ -91,25 +90,28 @@ class Engine:
                 continue
             start = 0
             for request in requests:
-                rows = slice(start, start := start + len(request.draws))
+                rows = slice(start, start := start + len(request.noise))
                 if not request.answer.done():
                     request.answer.set_result(outputs[rows])
         self._worker = None
 
-    def _infer(self, requests: list[_Request]) -> Array:
-        """[rows, A + 1]: each row's sample, then its log-probability."""
-        policy, observation, draws, _ = requests[0]
+    def _merge(self, requests: list[_Request]) -> Array:
+        policy, observation, noise, _ = requests[0]
         if len(requests) > 1:
             observation = {key: np.concatenate([r.observation[key] for r in requests]) for key in observation}
-            draws = np.concatenate([request.draws for request in requests])
-        if program := self._programs.get(len(draws)):
-            return np.asarray(program(policy.weights, observation, draws))
+            noise = np.concatenate([request.noise for request in requests])
+        return self._infer(policy, observation, noise)
+
+    def _infer(self, policy: Policy, observation: Arrays, noise: Array) -> Array:
+        """[rows, A + 1]: each row's sample, then its log-probability."""
+        if program := self._programs.get(len(noise)):
+            return np.asarray(program(policy.weights, observation, noise))
         parts, largest = [], max(self._programs)
-        for start in range(0, len(draws), largest):
-            rows = min(largest, len(draws) - start)
+        for start in range(0, len(noise), largest):
+            rows = min(largest, len(noise) - start)
             size = next(size for size in self._programs if size >= rows)
             chunk = {key: _padded(array[start : start + rows], size) for key, array in observation.items()}
-            outputs = self._programs[size](policy.weights, chunk, _padded(draws[start : start + rows], size))
+            outputs = self._programs[size](policy.weights, chunk, _padded(noise[start : start + rows], size))
             parts.append(np.asarray(outputs)[:rows])
         return np.concatenate(parts)
 
@@ -124,10 +126,8 @@ def _sizes(config: Config) -> list[int]:
 
 
 def _compile(actor: Actor, shapes: Any, arguments: tuple[Any, ...]) -> Callable[..., jax.Array]:
-    def infer(weights: list[jax.Array], observation: dict[str, jax.Array], draws: jax.Array) -> jax.Array:
-        keys = jax.vmap(lambda draw: jax.random.fold_in(jax.random.wrap_key_data(draw[:2]), draw[2]))(draws)
-        tree = jax.tree.structure(shapes).unflatten(weights)
-        samples, log_probs = actor.act(tree, observation, keys, draws[:, 3] > 0)
+    def infer(weights: list[jax.Array], observation: dict[str, jax.Array], noise: jax.Array) -> jax.Array:
+        samples, log_probs = actor.act(jax.tree.structure(shapes).unflatten(weights), observation, noise)
         # One array, because each one that comes back from the device costs as much as a small network.
         return jnp.concatenate([samples, log_probs[:, None]], axis=1)
 

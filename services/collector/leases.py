@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Iterator
+import uuid
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from headrace import rpc
@@ -15,55 +17,53 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _RENEW_SECONDS = 1.0
+_PACK_SECONDS = 0.001
 
 
 @dataclass(eq=False)
 class Lease:
     ticket: pb.Ticket
-    granted: bool = False
-    gone: bool = False  # the buffer has dropped it, so further steps would be wasted
-    putting: bool = False
+    grant: asyncio.Task[int]
+    """Gives the oldest version that may act under the lease."""
+    begun: bool = False
+    gone: bool = False
+    """The buffer has dropped it, so further steps would be wasted."""
 
 
 class Leases:
-    """`renew` must be running."""
+    """All of a collector's unsettled leases. `renew` must be running."""
 
     def __init__(self, buffer: "BufferServiceAsyncStub") -> None:
-        self._buffer = buffer
-        self._held: set[Lease] = set()
+        self.buffer = buffer
+        self.held: set[Lease] = set()
         self._settling: set[asyncio.Task[Any]] = set()
 
     @contextmanager
-    def hold(self, producer: str, sequence: int) -> Iterator[Lease]:
-        """A lease that is yet to be granted. It is released on leaving the block, unless it was put."""
-        lease = Lease(pb.Ticket(producer=producer, sequence=sequence))
-        self._held.add(lease)
+    def producer(self, items: int, stream: str) -> Iterator["Producer"]:
+        """One stream's leases. Any that were not put are released on leaving the block."""
+        producer = Producer(self, items, stream)
         try:
-            yield lease
+            yield producer
         finally:
-            if not lease.putting:
-                self._settle(lease, rpc.call(self._buffer.Release, pb.ReleaseRequest(ticket=lease.ticket)))
+            for lease in list(producer.open):
+                producer.release(lease)
 
-    async def admit(self, lease: Lease, items: int, stream: str) -> int:
-        """Waits for the grant, and returns the oldest version that may act under it."""
-        grant = await rpc.call(self._buffer.Admit, pb.AdmitRequest(ticket=lease.ticket, items=items, stream=stream))
-        lease.granted = True
-        return grant.version
-
-    def put(self, lease: Lease, request: pb.PutRequest) -> asyncio.Task[pb.PutResponse]:
-        """Stores the items in the background, whatever becomes of their stream."""
-        lease.putting = True
-        request.ticket.CopyFrom(lease.ticket)
-        return self._settle(lease, rpc.call(self._buffer.Put, request))
+    def settle(self, lease: Lease, call: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Makes the call in the background, whatever becomes of the stream, and renews until it is done."""
+        task = asyncio.create_task(call)
+        self._settling.add(task)
+        task.add_done_callback(self._settling.discard)
+        task.add_done_callback(lambda _: self.held.discard(lease))
+        return task
 
     async def renew(self) -> None:
         while True:
             await asyncio.sleep(_RENEW_SECONDS)
-            if not self._held:
+            if not self.held:
                 continue
             # The buffer may not have heard yet of a lease that is not granted.
-            granted = [lease for lease in self._held if lease.granted]
-            reply = await rpc.call(self._buffer.Renew, pb.RenewRequest(tickets=[held.ticket for held in self._held]))
+            granted = [lease for lease in self.held if lease.grant.done()]
+            reply = await rpc.call(self.buffer.Renew, pb.RenewRequest(tickets=[held.ticket for held in self.held]))
             gone = {(ticket.producer, ticket.sequence) for ticket in reply.gone}
             for lease in granted:
                 lease.gone = (lease.ticket.producer, lease.ticket.sequence) in gone
@@ -73,9 +73,50 @@ class Leases:
         if self._settling and (late := (await asyncio.wait(self._settling, timeout=seconds))[1]):
             log.warning("the buffer did not answer, so %d leases will lapse unsettled", len(late))
 
-    def _settle(self, lease: Lease, call: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        task = asyncio.create_task(call)
-        self._settling.add(task)
-        task.add_done_callback(self._settling.discard)
-        task.add_done_callback(lambda _: self._held.discard(lease))
-        return task
+
+class Producer:
+    """One stream's series of leases."""
+
+    def __init__(self, leases: Leases, items: int, stream: str) -> None:
+        self._leases, self._items, self._stream = leases, items, stream
+        self._name, self._sequence = uuid.uuid4().hex, count()
+        self._last_put: asyncio.Task[bool] | None = None
+        self.open: list[Lease] = []
+
+    def ask(self) -> Lease:
+        """The lease to begin next. Joins the line for one, unless that is done already."""
+        if not self.open or self.open[-1].begun:
+            ticket = pb.Ticket(producer=self._name, sequence=next(self._sequence))
+            self.open.append(Lease(ticket, asyncio.create_task(self._admit(ticket))))
+            self._leases.held.add(self.open[-1])
+        return self.open[-1]
+
+    def put(self, lease: Lease, request: pb.PutRequest, block: Callable[[], bytes]) -> None:
+        """Stores the items in the background."""
+        before = self._last_put
+
+        async def put() -> bool:
+            if before:  # the buffer tells a repeat by its sequence number, so puts go in order
+                await before
+            if self.open and self.open[0].grant.done():
+                await asyncio.sleep(_PACK_SECONDS)  # let the next segment's first action out first
+            request.ticket.CopyFrom(lease.ticket)
+            request.block = block()
+            return (await rpc.call(self._leases.buffer.Put, request)).stored
+
+        self.open.remove(lease)
+        self._last_put = self._leases.settle(lease, put())
+
+    async def stored(self) -> bool:
+        """Waits for the latest put, and tells whether its items were stored."""
+        return self._last_put is not None and await asyncio.shield(self._last_put)
+
+    def release(self, lease: Lease) -> None:
+        lease.grant.cancel()
+        self.open.remove(lease)
+        request = pb.ReleaseRequest(ticket=lease.ticket, unused=not lease.begun)
+        self._leases.settle(lease, rpc.call(self._leases.buffer.Release, request))
+
+    async def _admit(self, ticket: pb.Ticket) -> int:
+        request = pb.AdmitRequest(ticket=ticket, items=self._items, stream=self._stream)
+        return (await rpc.call(self._leases.buffer.Admit, request)).version

@@ -38,6 +38,7 @@ class Collector(play_pb2_grpc.PlayServiceServicer):
     async def work(self, config: Config) -> None:
         """Readies inference for this config, and keeps its weights fresh."""
         spaces = await self.feed.spaces()
+        compilation.choose_cpu_threads(config, spaces)
         self._compilations.warm = False
         term = Term(config, await asyncio.to_thread(Engine, config, spaces))
         self._compilations.warm = True
@@ -78,11 +79,14 @@ class Collector(play_pb2_grpc.PlayServiceServicer):
         with closing(await Remote.accept(context, run.config.env.step_timeout)) as remote:
             term = await first(remote.interruption(), end(), until_draining(self._draining), self._term.get())
             (await self.feed.spaces()).require_same(remote.spaces)
-            session = Session(remote, term)
-            if remote.placement.role == pb.ROLE_EVALUATION:
-                await session.evaluate(self._learner)
-            else:
-                await session.train(self.leases, self._counters)
+            term.engine.streams += 1
+            try:
+                if remote.placement.role == pb.ROLE_EVALUATION:
+                    await Session(remote, term).evaluate(self._learner)
+                else:
+                    await Session(remote, term).train(self.leases, self._counters)
+            finally:
+                term.engine.streams -= 1
 
     def _counters(self) -> dict[str, int]:
         compilations, self._compilations.count = self._compilations.count, 0

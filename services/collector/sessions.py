@@ -2,10 +2,8 @@
 
 import asyncio
 import time
-import uuid
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
-from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -14,12 +12,14 @@ import numpy as np
 from headrace import rpc
 from headrace.config import Config
 from headrace.episodes import FirstEpisodes
+from headrace.models import noise
+from headrace.models.actions import GREEDY
 from headrace.play import Remote
 from headrace.segment import Recorder
 from headrace.services.collector import weights
 from headrace.services.collector.engine import Engine, Policy
-from headrace.services.collector.leases import Lease, Leases
-from headrace.v1.buffer_pb2 import PutRequest, PutResponse
+from headrace.services.collector.leases import Lease, Leases, Producer
+from headrace.v1.buffer_pb2 import PutRequest
 from headrace.v1.learner_pb2 import EvaluateRequest
 from headrace.v1.play_pb2 import ROLE_HOSTED, Episode
 from headrace.waiting import Latest, first
@@ -53,50 +53,49 @@ class Session:
 
     def __init__(self, remote: Remote, term: Term) -> None:
         self._remote, self._term = remote, term
-        self._first_slot, self._step = remote.placement.first_slot, remote.placement.step
-        self._slots = (self._first_slot + np.arange(remote.slots)).astype(np.uint32)
+        self._first_slot = remote.placement.first_slot
+        slots = self._first_slot + np.arange(remote.slots)
+        self._noise = noise.uniform(term.config.seed, slots, remote.placement.step, term.engine.noise_width)
         self._episodes: list[Episode] = []
 
     async def train(self, leases: Leases, counters: Callable[[], dict[str, int]]) -> None:
         """Turns steps into items: wait for a lease, play a segment, put it, and again."""
-        producer, opened = uuid.uuid4().hex, time.monotonic()
-        lockstep = self._term.config.lockstep and self._remote.placement.role == ROLE_HOSTED
-        put: asyncio.Task[PutResponse] | None = None
-        played = -1
-        try:
-            for sequence in count():
-                if time.monotonic() - opened > _STREAM_SECONDS and not lockstep:
-                    raise Dismissed
-                if lockstep and put and (await asyncio.shield(put)).stored:
-                    await self._pause(self._hold(played + 1))  # or a quick stream would take a slow one's turn
-                with leases.hold(producer, sequence) as lease:
-                    await self._pause(self._admit(leases, lease))
-                    if not (segment := await self._play_segment(lease)):
+        remote, opened = self._remote, time.monotonic()
+        lockstep = self._term.config.lockstep and remote.placement.role == ROLE_HOSTED
+        with leases.producer(
+            remote.slots, f"slots {self._first_slot}-{self._first_slot + remote.slots - 1}"
+        ) as producer:
+            try:
+                while lockstep or time.monotonic() - opened < _STREAM_SECONDS:
+                    lease = producer.ask()
+                    if not self._may_start(lease):
+                        await self._pause(self._granted(lease))
+                    segment = await self._play_segment(producer, lease, ask_ahead=not lockstep)
+                    if segment is None:
                         continue
-                    played = min(segment.versions)
-                    request = PutRequest(
-                        version=played, block=segment.block(), episodes=self._episodes, counters=counters()
-                    )
+                    version = min(segment.versions)
+                    request = PutRequest(version=version, episodes=self._episodes, counters=counters())
                     self._episodes = []
-                    if put:  # the buffer tells a repeat by its sequence number, so puts go in order
-                        await asyncio.shield(put)
-                    put = leases.put(lease, request)
-        except Exception:
-            if put:  # so that a stream that ends well knows its items to be stored
-                await asyncio.shield(put)
-            raise
+                    producer.put(lease, request, segment.block)
+                    if lockstep and await producer.stored():
+                        await self._pause(self._hold(version + 1))  # or a quick stream would take a slow one's turn
+                raise Dismissed
+            except Exception:
+                await producer.stored()  # so that a stream that ends well knows its items to be stored
+                raise
 
     async def evaluate(self, learner: "LearnerServiceAsyncStub") -> None:
         """Plays one episode in each slot, with weights that stay the same throughout. Returns if it reported."""
         remote, engine = self._remote, self._term.engine
         call: Any = learner.Evaluate(wait_for_ready=True)
         try:
-            policy = await self._pause(weights.receive(call, engine, greedy=True))
+            policy = await self._pause(weights.receive(call, engine))
+            greedy = np.full((remote.slots, engine.noise_width), GREEDY, np.float32)
             tally = FirstEpisodes(remote.slots, self._term.config.eval.max_steps)
             while not tally.complete:
                 if self._term.closing.is_set():
                     raise Dismissed
-                decision = await engine.act(policy, remote.observation, self._slots, 0)
+                decision = await engine.act(policy, remote.observation, greedy)
                 tally.add(await remote.step(decision.action, ends_segment=True))
             await call.write(EvaluateRequest(episodes=tally.episodes()))
             await call.done_writing()
@@ -106,27 +105,35 @@ class Session:
         finally:
             call.cancel()
 
-    async def _play_segment(self, lease: Lease) -> Recorder | None:
+    async def _play_segment(self, producer: Producer, lease: Lease, ask_ahead: bool) -> Recorder | None:
         """None if the lease was dropped meanwhile."""
         remote, term = self._remote, self._term
         segment = Recorder(remote.observation, self._first_slot)
+        lease.begun = True
         for left in reversed(range(term.config.segment_steps)):
             if term.over:
                 raise Dismissed
             if lease.gone:
+                producer.release(lease)
                 return None
+            if ask_ahead and left <= 1:
+                producer.ask()  # so that, if there is room, the next segment starts without a pause
             policy = term.newest.value
             assert policy
-            decision = await term.engine.act(policy, remote.observation, self._slots, self._step)
+            decision = await term.engine.act(policy, remote.observation, next(self._noise))
             step = await remote.step(decision.action, ends_segment=not left)
-            self._step += 1
             self._episodes += remote.tally.add(step)
             segment.add(decision.sample, decision.log_prob, decision.version, step)
         return segment
 
-    async def _admit(self, leases: Leases, lease: Lease) -> None:
-        name = f"slots {self._first_slot}-{self._first_slot + self._remote.slots - 1}"
-        await self._hold(await leases.admit(lease, self._remote.slots, name))
+    def _may_start(self, lease: Lease) -> bool:
+        policy = self._term.newest.value
+        if self._term.closing.is_set() or not lease.grant.done():
+            return False
+        return policy is not None and policy.version >= lease.grant.result()
+
+    async def _granted(self, lease: Lease) -> None:
+        await self._hold(await asyncio.shield(lease.grant))
 
     async def _hold(self, version: int) -> None:
         await self._term.newest.get(lambda policy: policy.version >= version)

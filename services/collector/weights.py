@@ -35,11 +35,11 @@ async def follow(learner: "LearnerServiceAsyncStub", engine: Engine, newest: Lat
         await asyncio.sleep(rpc.RETRY_SECONDS)
 
 
-async def receive(responses: AsyncIterable[Any], engine: Engine, greedy: bool = False) -> Policy:
+async def receive(responses: AsyncIterable[Any], engine: Engine) -> Policy:
     """Joins one version's shards, and loads them while inference goes on."""
     pieces = []
     async for response in responses:
         pieces.append(response.shard.data)
         if response.shard.last:
-            return await asyncio.to_thread(engine.load, response.shard.version, b"".join(pieces), greedy)
+            return await asyncio.to_thread(engine.load, response.shard.version, b"".join(pieces))
     raise rpc.StatusError(grpc.StatusCode.UNAVAILABLE, "the learner stopped before the last shard")

@@ -12,6 +12,7 @@ from headrace.envs import Slots
 
 _MESSAGE_SECONDS = 0.00025  # the CPU time of one round trip, inference included
 _WORKER_SECONDS = 0.002  # a round of steps that takes less is not worth a process
+_OVERLAP_SECONDS = 0.006  # a round that takes more is worth a second stream
 _BLOCKING_SECONDS = 0.05  # a round that takes more would keep other streams and clients waiting
 _TRIAL_SECONDS, _TRIAL_STEPS = 0.1, 50
 
@@ -89,7 +90,7 @@ def _streams(count: int, cost: Cost, workers: int, cores: int) -> int:
     processes = max(workers, 1)
     seconds = count * cost.cpu / (cores if cost.batched else processes)
     # With a second stream a process steps during the first one's inference, but for twice the messages.
-    overlap = 2 if seconds > 4 * _MESSAGE_SECONDS else 1
+    overlap = 2 if seconds > _OVERLAP_SECONDS else 1
     return processes * max(overlap, 1 if cost.batched else math.ceil(seconds / _BLOCKING_SECONDS))
 
 

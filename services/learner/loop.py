@@ -66,6 +66,7 @@ class Loop:
         self._unlogged: defaultdict[str, list[float]] = defaultdict(list)
         self._logged = progress.latest
         self._saving = asyncio.Lock()
+        compilation.choose_cpu_threads(config, spaces)
         compilation.use_persistent_cache()
         self.compilations = compilation.Compilations()
 

@@ -94,13 +94,13 @@ class Learner:
         summary = self._summary(reason)
         with suppress(TimeoutError):  # a checkpoint matters more than the buffer's last word
             async with asyncio.timeout(_LAST_CALLS_SECONDS if self._epoch else 0):
-                if reason != "interrupted":  # or the other services should wait for a resume
-                    await rpc.call(self._buffer.End, pb.EndRequest(epoch=self._epoch))
                 books = await rpc.call(self._buffer.GetLedger, pb.GetLedgerRequest())
                 self._progress.ledger = books.ledger
                 summary["ledger"] = self._progress.report()["ledger"]
                 summary["stale_by_stream"] = dict(books.stale_by_stream)
                 summary["compilations_after_warm_up"] += books.counters["compilations_after_warm_up"]
+                if reason != "interrupted":  # or the other services should wait for a resume
+                    await rpc.call(self._buffer.End, pb.EndRequest(epoch=self._epoch))
         if self._loop:
             await self._loop.save()
         self._run.write_summary(summary)

@@ -1,6 +1,7 @@
 """The `headrace` command. Each subcommand imports what it needs only when it runs."""
 
 import argparse
+import gc
 import importlib
 import json
 import os
@@ -104,6 +105,9 @@ def _serve(options: argparse.Namespace, rest: list[str], launched: float) -> int
     name = options.service
     settings: dict[str, Any] = {key: getattr(options, key) for key in ["listen", *_CALLS[name]]}
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors reach us as exceptions, and would be said twice
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or its idle threads spin, in every process
+    # Imports make a great many objects and no garbage, so collecting less often shortens the start.
+    gc.set_threshold(20_000, 20, 20)
     with needs_extra(name):
         from headrace import serving
 

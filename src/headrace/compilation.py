@@ -1,8 +1,22 @@
-"""Keeping compilation out of a run's steady state."""
+"""Setting XLA up, and keeping compilation out of a run's steady state."""
+
+import os
 
 import jax
 
 from headrace.cache import cache_dir
+from headrace.config import Config
+from headrace.spaces import Spaces
+
+
+def choose_cpu_threads(config: Config, spaces: Spaces) -> None:
+    """Gives a small network one thread. More would finish no sooner, and spin on cores that physics needs.
+
+    This works only before JAX first uses a device.
+    """
+    narrow = config.network.factory is None and max(config.network.hidden, default=0) <= 128
+    if narrow and spaces.observation_bytes <= 1024:
+        os.environ.setdefault("PJRT_NPROC", "1")
 
 
 def use_persistent_cache() -> None:

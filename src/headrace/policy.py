@@ -1,17 +1,16 @@
 """A trained policy, to call from Python."""
 
-import secrets
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from headrace import algorithms, checkpoints, trees
 from headrace.codec import Arrays
 from headrace.config import Config
 from headrace.envs.gymnasium_slots import stack
+from headrace.models.actions import GREEDY
 from headrace.run_dir import RunDir
 
 
@@ -24,15 +23,8 @@ class Policy:
         self._actor = actor = algorithms.build(config, self.spaces).actor
         saved = {path: array for path, array in checkpoints.load_state(checkpoint).items() if path.startswith("actor/")}
         self._weights = jax.device_put(trees.refill({"actor": actor.shapes()}, saved)["actor"])
-        self._random = np.random.default_rng(secrets.randbits(64) if seed is None else seed)
-
-        def act(weights: Any, observation: dict[str, jax.Array], seed: jax.Array, greedy: jax.Array) -> jax.Array:
-            rows = len(next(iter(observation.values())))
-            return actor.act(
-                weights, observation, jax.random.split(jax.random.key(seed), rows), jnp.full(rows, greedy)
-            )[0]
-
-        self._act = jax.jit(act)
+        self._random = np.random.default_rng(seed)
+        self._act = jax.jit(actor.act)
 
     def __call__(self, observation: Any, sample: bool = False) -> Any:
         """The most likely action for one observation, or with `sample` a random one, as in training."""
@@ -40,8 +32,10 @@ class Policy:
 
     def act(self, observations: Arrays, sample: bool = False) -> Arrays:
         """The same for a batch, as flat dicts of arrays: {"obs": [N, ...]} to {"action": [N, ...]}."""
-        seed = self._random.integers(2**32, dtype=np.uint32)
-        return self._actor.to_env(np.asarray(self._act(self._weights, observations, seed, not sample)))
+        shape = len(next(iter(observations.values()))), self._actor.actions.outputs
+        noise = self._random.uniform(2**-24, 1 - 2**-24, shape) if sample else np.full(shape, GREEDY)
+        samples, _ = self._act(self._weights, observations, noise.astype(np.float32))
+        return self._actor.actions.to_env(np.asarray(samples))
 
 
 def load_policy(run: str | Path, *, best: bool = False, seed: int | None = None) -> Policy:

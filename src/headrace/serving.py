@@ -1,9 +1,11 @@
 """The serving side of gRPC, and the life of a service's process."""
 
 import asyncio
+import ctypes
 import ipaddress
 import logging
 import os
+import platform
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -29,6 +31,8 @@ def run(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("headrace").setLevel(os.environ.get("HEADRACE_LOG", "INFO").upper())
 
+    _keep_freed_memory()
+
     async def with_signals() -> None:
         draining = asyncio.Event()
         for number in signal.SIGTERM, signal.SIGINT:
@@ -36,6 +40,14 @@ def run(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
         await main(draining)
 
     uvloop.run(with_signals())
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc returns each block's memory to the system, and every page of the next one faults."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 32 * 2**20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 8 * 2**20)
 
 
 def is_private(address: str) -> bool:

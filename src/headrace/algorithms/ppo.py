@@ -16,7 +16,8 @@ import optax
 
 from headrace import config as sections
 from headrace.algorithms import DATA, Batch, Metrics, State, returns
-from headrace.models import normaliser
+from headrace.errors import InputError
+from headrace.models import keys, normaliser
 from headrace.models.actor import Actor, Weights
 from headrace.models.features import Features
 from headrace.models.networks import Network
@@ -98,6 +99,7 @@ class PPO:
 
     def update(self, state: State, batch: Batch) -> tuple[State, Metrics]:
         settings, optimiser = self.settings, state["optimiser"]
+        minibatches = self._minibatches(optimiser, batch["reward"].size)
         rows, actor_moments, critic_moments, metrics = self._prepare(state, batch)
         rate = self._learning_rate(optimiser)
 
@@ -108,7 +110,7 @@ class PPO:
             return (*jax.tree.map(lambda p, d: p - rate * d, params, direction), adam), metrics
 
         start = state["actor"]["params"], state["critic"]["params"], optimiser["adam"]
-        (actor, critic, adam), steps = jax.lax.scan(descend, start, self._minibatches(optimiser, len(rows.sample)))
+        (actor, critic, adam), steps = jax.lax.scan(descend, start, minibatches)
         metrics |= {name: _mean(values[-settings.minibatches :]) for name, values in steps.items()}
 
         factor = optimiser["kl_factor"]
@@ -187,12 +189,17 @@ class PPO:
         return loss - settings.entropy_weight * metrics["entropy"], metrics
 
     def _minibatches(self, optimiser: State, rows: int) -> jax.Array:
-        """The row numbers of each gradient step: [epochs * minibatches, rows / minibatches]."""
-        key = jax.random.fold_in(jax.random.wrap_key_data(optimiser["key"]), optimiser["updates"])
-        orders = jnp.broadcast_to(jnp.arange(rows), (self.settings.epochs, rows))
-        return jax.random.permutation(key, orders, axis=1, independent=True).reshape(
-            -1, rows // self.settings.minibatches
-        )
+        """The row numbers of each gradient step: [epochs * minibatches, rows / minibatches].
+
+        Each epoch deals every run of neighbouring rows out among the minibatches, from a random start.
+        That parts the steps that are most alike, and needs no sort, which on a CPU is a third of an update.
+        """
+        epochs, count = self.settings.epochs, self.settings.minibatches
+        if rows % count:
+            raise InputError(f"algorithm.minibatches ({count}) must divide each device's {rows} steps")
+        key = jax.random.fold_in(keys.from_words(optimiser["key"]), optimiser["updates"])
+        starts = (jax.random.uniform(key, (epochs, 1, rows // count)) * count).astype(jnp.int32)
+        return (jnp.arange(0, rows, count) + (starts + jnp.arange(count)[:, None]) % count).reshape(epochs * count, -1)
 
     def _learning_rate(self, optimiser: State) -> jax.Array:
         settings = self.settings

@@ -38,6 +38,7 @@ def make(env_id: str, kwargs: Mapping[str, Any], max_episode_steps: int | None =
     factory = module and name.isidentifier() and getattr(plugins.load(module, "env.id"), name, None)
     try:
         if not callable(factory):
+            _keep_mujoco_from_littering(env_id)
             return gym.make(env_id, max_episode_steps, disable_env_checker=True, **kwargs)
         env = factory(**kwargs)
     except Exception as error:
@@ -45,6 +46,16 @@ def make(env_id: str, kwargs: Mapping[str, Any], max_episode_steps: int | None =
     if not isinstance(env, gym.Env):
         raise InputError(f"env.id: {env_id} returned {type(env).__name__}, not a gymnasium.Env")
     return gym.wrappers.TimeLimit(env, max_episode_steps) if max_episode_steps else env
+
+
+def _keep_mujoco_from_littering(env_id: str) -> None:
+    """MuJoCo warns about one of Gymnasium's models, and would leave a file about it in the working directory."""
+    if env_id in gym.registry and "gymnasium.envs.mujoco" in str(gym.registry[env_id].entry_point):
+        import mujoco
+
+        settings = mujoco.MjLogConfig.get()
+        settings.logto_file = False
+        settings.set()
 
 
 def factory_of(env: "Env") -> Factory:

@@ -5,6 +5,7 @@ episodes from the same seeds and actions.
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -13,9 +14,11 @@ import numpy as np
 from mujoco.batch import Batch
 
 from headrace.codec import Array, Arrays
+from headrace.envs import mujoco_tuning
 from headrace.spaces import Spaces
 from headrace.step import Endings, Step
 
+_STOCK_MODELS = Path(gym.__file__).parent / "envs" / "mujoco" / "assets"
 _TRANSPARENT_WRAPPERS = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
 
@@ -24,8 +27,7 @@ def _within(values: Array, bounds: Sequence[float]) -> Array:
 
 
 def _squares(values: Array) -> Array:
-    flat = values.reshape(len(values), -1)
-    total: Array = np.einsum("ij,ij->i", flat, flat)
+    total: Array = np.square(values).reshape(len(values), -1).sum(axis=1)
     return total
 
 
@@ -38,10 +40,14 @@ class _HalfCheetah:
     normal_velocity_noise = True  # otherwise uniform
     hidden_positions = 1
     senses_contacts = False
+    lists_contacts = True
 
     def __init__(self, env: Any, count: int, threads: int) -> None:
         self.env = env
-        self.batch = batch = Batch(env.model, count, threads, persistent=self.senses_contacts)
+        self.model = env.model
+        if self.lists_contacts and count > 1 and Path(env.fullpath).parent == _STOCK_MODELS:
+            self.model = mujoco_tuning.with_listed_contacts(env.model, env.fullpath)
+        self.batch = batch = Batch(self.model, count, threads, persistent=self.senses_contacts)
         self.qpos, self.qvel = batch.bind("qpos"), batch.bind("qvel")
         self.contacts = np.zeros((count, env.model.nbody, 6))
         self.shown_qpos = self.qpos[:, self.hidden_positions * env._exclude_current_positions_from_observation :]
@@ -108,6 +114,7 @@ class _Humanoid(_HalfCheetah):
     normal_velocity_noise = False
     hidden_positions = 2
     senses_contacts = True
+    lists_contacts = False  # a list would put them in another order, which changes the rounding
 
     def __init__(self, env: Any, count: int, threads: int) -> None:
         super().__init__(env, count, threads)
@@ -162,14 +169,17 @@ class MujocoSlots:
         self._env: Any = env.unwrapped
         self._task = _TASKS[type(self._env).__module__](self._env, count, threads)
         self._ctrl = self._task.batch.bind("ctrl")
+        self._reward_per_metre = self._env._forward_reward_weight / self._env.dt
         limits = [w._max_episode_steps for w in _wrappers(env) if isinstance(w, gym.wrappers.TimeLimit)]
         self._time_limit = min(limits, default=np.inf)
+        self._data = mujoco.MjData(self._task.model)
         self._steps = np.zeros(count, np.int64)
         self._generators: list[np.random.Generator] = []
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         self._generators = [np.random.default_rng(seed) for seed in seeds]
         self._reset(np.arange(len(seeds)))
+        mujoco_tuning.stop_profiler()
         return {"obs": self._observe()}
 
     def step(self, actions: Arrays) -> Step:
@@ -179,7 +189,7 @@ class MujocoSlots:
         task.batch.step(nstep=env.frame_skip)
         if task.senses_contacts:
             self._sense_contacts()
-        reward = (task.forward_position() - before) * (env._forward_reward_weight / env.dt)
+        reward = (task.forward_position() - before) * self._reward_per_metre
         reward -= env._ctrl_cost_weight * _squares(self._ctrl) + task.contact_cost()
         self._steps += 1
         ended, fallen = self._steps >= self._time_limit, None
@@ -206,7 +216,7 @@ class MujocoSlots:
     def _sense_contacts(self) -> None:
         # A step leaves cfrc_ext unset. A sensor would set it, but at another stage of the integrator
         # than the one at which Gymnasium reads it.
-        model, data = self._env.model, self._env.data
+        model, data = self._task.model, self._data
         for slot, contacts in enumerate(self._task.contacts):
             self._task.batch.get_data(slot, data)
             mujoco.mj_rnePostConstraint(model, data)

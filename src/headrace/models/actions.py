@@ -14,6 +14,8 @@ from headrace.codec import Array, Arrays
 from headrace.spaces import Spaces
 
 _LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
+GREEDY = 0.5
+"""The noise that gives the most likely action."""
 _NO_BOUND = 1e30  # environments write the largest float where they mean infinity
 
 
@@ -45,16 +47,18 @@ class Actions:
         self._scale = (span / 2).astype(np.float32)
         self._centre = np.where(bounded, low + span / 2, np.clip(0.0, low + 1, high - 1)).astype(np.float32)
 
-    def sample(self, outputs: jax.Array, log_std: jax.Array, key: jax.Array, greedy: jax.Array) -> jax.Array:
-        """One sample [A] for one row of outputs; the most likely one if `greedy`."""
-        uniform = jax.random.uniform(key, (self.outputs,), minval=2**-24, maxval=1.0)
-        means, spread = outputs[: self.continuous], jnp.where(greedy, 0.0, 1.0)
-        gaussian = math.sqrt(2) * jax.lax.erf_inv(2 * uniform[: self.continuous] - 1)
-        sample = jnp.zeros(self.size).at[: self.continuous].set(means + spread * jnp.exp(log_std) * gaussian)
-        for columns, logits in self._groups:
-            gumbel = -jnp.log(-jnp.log(uniform[logits]))
-            sample = sample.at[columns].set(jnp.argmax(outputs[logits] + spread * gumbel, axis=-1).astype(jnp.float32))
-        return sample
+    def sample(self, outputs: jax.Array, log_std: jax.Array, noise: jax.Array) -> jax.Array:
+        """[N, A], for `noise` that is uniform on (0, 1) and shaped like `outputs`. 0.5 gives the most likely."""
+        gaussian = math.sqrt(2) * jax.lax.erf_inv(2 * noise[:, : self.continuous] - 1)
+        parts = [outputs[:, : self.continuous] + jnp.exp(log_std) * gaussian]
+        for _, logits in self._groups:
+            gumbel = -jnp.log(-jnp.log(noise[:, logits]))
+            parts.append(jnp.argmax(outputs[:, logits] + gumbel, axis=-1).astype(jnp.float32))
+        samples = jnp.concatenate(parts, axis=1)
+        if len(self._groups) <= 1:
+            return samples
+        order = np.concatenate([np.arange(self.continuous), *(columns for columns, _ in self._groups)])
+        return samples[:, np.argsort(order)]
 
     def log_prob(self, outputs: jax.Array, log_std: jax.Array, samples: jax.Array) -> jax.Array:
         """[N], for samples [N, A]."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from headrace import config
 from headrace.codec import Array, Arrays
+from headrace.models import keys
 from headrace.models.actions import Actions
 from headrace.models.features import Encoder, Features
 from headrace.models.networks import Network
@@ -36,20 +37,17 @@ class Actor:
 
     def shapes(self) -> Weights:
         """Weights that have only shapes and types."""
-        return dict(jax.eval_shape(lambda: self.init(jax.random.key(0))))
+        return dict(jax.eval_shape(lambda: self.init(keys.from_seed(0))))
 
     def distribution(self, params: Weights, features: Features) -> tuple[jax.Array, jax.Array]:
         """The `outputs` and `log_std` that the methods of `actions` take."""
         return self._network(params["network"], features), params.get("log_std", jnp.zeros(0))
 
     def act(
-        self, weights: Weights, observation: Mapping[str, jax.Array], keys: jax.Array, greedy: jax.Array
+        self, weights: Weights, observation: Mapping[str, jax.Array], noise: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """Samples [N, A] and their log-probabilities [N]. `keys` and `greedy` are [N]."""
+        """Samples [N, A] and their log-probabilities [N], for uniform noise [N, actions.outputs]."""
         features = self.encoder(weights["normaliser"], observation)
         outputs, log_std = self.distribution(weights["params"], features)
-        samples = jax.vmap(self.actions.sample, (0, None, 0, 0))(outputs, log_std, keys, greedy)
+        samples = self.actions.sample(outputs, log_std, noise)
         return samples, self.actions.log_prob(outputs, log_std, samples)
-
-    def to_env(self, samples: Array) -> Arrays:
-        return self.actions.to_env(samples)

@@ -11,6 +11,7 @@ from flax import nnx
 
 from headrace import config, plugins
 from headrace.errors import InputError, one_line
+from headrace.models import keys
 from headrace.models.features import Features
 
 Params: TypeAlias = dict[str, jax.Array]
@@ -98,4 +99,4 @@ class Network:
 
     def _trace(self) -> Any:
         """Finds the module's structure without computing its parameters."""
-        return jax.eval_shape(lambda: self.init(jax.random.key(0)))
+        return jax.eval_shape(lambda: self.init(keys.from_seed(0)))

@@ -26,7 +26,7 @@ from headrace.v1 import play_pb2 as headrace_dot_v1_dot_play__pb2
 from headrace.v1 import space_pb2 as headrace_dot_v1_dot_space__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18headrace/v1/buffer.proto\x12\x0bheadrace.v1\x1a\x16headrace/v1/play.proto\x1a\x17headrace/v1/space.proto\"\xc1\x01\n\x06Ledger\x12\x10\n\x08produced\x18\x01 \x01(\x04\x12\x0f\n\x07trained\x18\x02 \x01(\x04\x12\x31\n\x07\x64ropped\x18\x03 \x03(\x0b\x32 .headrace.v1.Ledger.DroppedEntry\x12\x0e\n\x06leased\x18\x04 \x01(\x04\x12\x0e\n\x06queued\x18\x05 \x01(\x04\x12\x11\n\tin_update\x18\x06 \x01(\x04\x1a.\n\x0c\x44roppedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\",\n\x06Ticket\x12\x10\n\x08producer\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\"\xe1\x01\n\x0fRegisterRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\t\x12\x13\n\x0b\x62\x61tch_items\x18\x03 \x01(\r\x12\x15\n\rmax_staleness\x18\x04 \x01(\r\x12\x16\n\x0emax_drop_share\x18\x05 \x01(\x01\x12#\n\x06spaces\x18\x06 \x01(\x0b\x32\x13.headrace.v1.Spaces\x12\x14\n\x07version\x18\x07 \x01(\x04H\x00\x88\x01\x01\x12#\n\x06ledger\x18\x08 \x01(\x0b\x32\x13.headrace.v1.LedgerB\n\n\x08_version\"2\n\x10RegisterResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\x04\"\x11\n\x0fWatchRunRequest\"V\n\x10WatchRunResponse\x12\x0e\n\x06\x63onfig\x18\x01 \x01(\t\x12#\n\x06spaces\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Spaces\x12\r\n\x05\x65nded\x18\x03 \x01(\x08\"A\n\x0bJoinRequest\x12#\n\x06spaces\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Spaces\x12\r\n\x05slots\x18\x02 \x01(\r\"G\n\x0cJoinResponse\x12#\n\x06spaces\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Spaces\x12\x12\n\nfirst_slot\x18\x02 \x01(\x04\"R\n\x0c\x41\x64mitRequest\x12#\n\x06ticket\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Ticket\x12\r\n\x05items\x18\x02 \x01(\r\x12\x0e\n\x06stream\x18\x03 \x01(\t\" \n\rAdmitResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\"4\n\x0cRenewRequest\x12$\n\x07tickets\x18\x01 \x03(\x0b\x32\x13.headrace.v1.Ticket\"2\n\rRenewResponse\x12!\n\x04gone\x18\x01 \x03(\x0b\x32\x13.headrace.v1.Ticket\"5\n\x0eReleaseRequest\x12#\n\x06ticket\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Ticket\"\x11\n\x0fReleaseResponse\"\xe3\x01\n\nPutRequest\x12#\n\x06ticket\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Ticket\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\r\n\x05\x62lock\x18\x03 \x01(\x0c\x12&\n\x08\x65pisodes\x18\x04 \x03(\x0b\x32\x14.headrace.v1.Episode\x12\x37\n\x08\x63ounters\x18\x05 \x03(\x0b\x32%.headrace.v1.PutRequest.CountersEntry\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x1d\n\x0bPutResponse\x12\x0e\n\x06stored\x18\x01 \x01(\x08\"-\n\x0bTakeRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\x04\"5\n\x07Portion\x12\r\n\x05\x62lock\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0c\n\x04stop\x18\x03 \x01(\r\"6\n\x0cTakeResponse\x12&\n\x08portions\x18\x01 \x03(\x0b\x32\x14.headrace.v1.Portion\"/\n\rCommitRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\x04\"]\n\x0e\x43ommitResponse\x12#\n\x06ledger\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Ledger\x12&\n\x08\x65pisodes\x18\x02 \x03(\x0b\x32\x14.headrace.v1.Episode\"\x1b\n\nEndRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\"\r\n\x0b\x45ndResponse\"\x12\n\x10GetLedgerRequest\"\xab\x02\n\x11GetLedgerResponse\x12#\n\x06ledger\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Ledger\x12J\n\x0fstale_by_stream\x18\x02 \x03(\x0b\x32\x31.headrace.v1.GetLedgerResponse.StaleByStreamEntry\x12>\n\x08\x63ounters\x18\x03 \x03(\x0b\x32,.headrace.v1.GetLedgerResponse.CountersEntry\x1a\x34\n\x12StaleByStreamEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\xe6\x05\n\rBufferService\x12G\n\x08Register\x12\x1c.headrace.v1.RegisterRequest\x1a\x1d.headrace.v1.RegisterResponse\x12I\n\x08WatchRun\x12\x1c.headrace.v1.WatchRunRequest\x1a\x1d.headrace.v1.WatchRunResponse0\x01\x12;\n\x04Join\x12\x18.headrace.v1.JoinRequest\x1a\x19.headrace.v1.JoinResponse\x12>\n\x05\x41\x64mit\x12\x19.headrace.v1.AdmitRequest\x1a\x1a.headrace.v1.AdmitResponse\x12>\n\x05Renew\x12\x19.headrace.v1.RenewRequest\x1a\x1a.headrace.v1.RenewResponse\x12\x44\n\x07Release\x12\x1b.headrace.v1.ReleaseRequest\x1a\x1c.headrace.v1.ReleaseResponse\x12\x38\n\x03Put\x12\x17.headrace.v1.PutRequest\x1a\x18.headrace.v1.PutResponse\x12;\n\x04Take\x12\x18.headrace.v1.TakeRequest\x1a\x19.headrace.v1.TakeResponse\x12\x41\n\x06\x43ommit\x12\x1a.headrace.v1.CommitRequest\x1a\x1b.headrace.v1.CommitResponse\x12\x38\n\x03\x45nd\x12\x17.headrace.v1.EndRequest\x1a\x18.headrace.v1.EndResponse\x12J\n\tGetLedger\x12\x1d.headrace.v1.GetLedgerRequest\x1a\x1e.headrace.v1.GetLedgerResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18headrace/v1/buffer.proto\x12\x0bheadrace.v1\x1a\x16headrace/v1/play.proto\x1a\x17headrace/v1/space.proto\"\xc1\x01\n\x06Ledger\x12\x10\n\x08produced\x18\x01 \x01(\x04\x12\x0f\n\x07trained\x18\x02 \x01(\x04\x12\x31\n\x07\x64ropped\x18\x03 \x03(\x0b\x32 .headrace.v1.Ledger.DroppedEntry\x12\x0e\n\x06leased\x18\x04 \x01(\x04\x12\x0e\n\x06queued\x18\x05 \x01(\x04\x12\x11\n\tin_update\x18\x06 \x01(\x04\x1a.\n\x0c\x44roppedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\",\n\x06Ticket\x12\x10\n\x08producer\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\"\xe1\x01\n\x0fRegisterRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\t\x12\x13\n\x0b\x62\x61tch_items\x18\x03 \x01(\r\x12\x15\n\rmax_staleness\x18\x04 \x01(\r\x12\x16\n\x0emax_drop_share\x18\x05 \x01(\x01\x12#\n\x06spaces\x18\x06 \x01(\x0b\x32\x13.headrace.v1.Spaces\x12\x14\n\x07version\x18\x07 \x01(\x04H\x00\x88\x01\x01\x12#\n\x06ledger\x18\x08 \x01(\x0b\x32\x13.headrace.v1.LedgerB\n\n\x08_version\"2\n\x10RegisterResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\x04\"\x11\n\x0fWatchRunRequest\"V\n\x10WatchRunResponse\x12\x0e\n\x06\x63onfig\x18\x01 \x01(\t\x12#\n\x06spaces\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Spaces\x12\r\n\x05\x65nded\x18\x03 \x01(\x08\"A\n\x0bJoinRequest\x12#\n\x06spaces\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Spaces\x12\r\n\x05slots\x18\x02 \x01(\r\"G\n\x0cJoinResponse\x12#\n\x06spaces\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Spaces\x12\x12\n\nfirst_slot\x18\x02 \x01(\x04\"R\n\x0c\x41\x64mitRequest\x12#\n\x06ticket\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Ticket\x12\r\n\x05items\x18\x02 \x01(\r\x12\x0e\n\x06stream\x18\x03 \x01(\t\" \n\rAdmitResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\"4\n\x0cRenewRequest\x12$\n\x07tickets\x18\x01 \x03(\x0b\x32\x13.headrace.v1.Ticket\"2\n\rRenewResponse\x12!\n\x04gone\x18\x01 \x03(\x0b\x32\x13.headrace.v1.Ticket\"E\n\x0eReleaseRequest\x12#\n\x06ticket\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Ticket\x12\x0e\n\x06unused\x18\x02 \x01(\x08\"\x11\n\x0fReleaseResponse\"\xe3\x01\n\nPutRequest\x12#\n\x06ticket\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Ticket\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\r\n\x05\x62lock\x18\x03 \x01(\x0c\x12&\n\x08\x65pisodes\x18\x04 \x03(\x0b\x32\x14.headrace.v1.Episode\x12\x37\n\x08\x63ounters\x18\x05 \x03(\x0b\x32%.headrace.v1.PutRequest.CountersEntry\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x1d\n\x0bPutResponse\x12\x0e\n\x06stored\x18\x01 \x01(\x08\"-\n\x0bTakeRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\x04\"5\n\x07Portion\x12\r\n\x05\x62lock\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0c\n\x04stop\x18\x03 \x01(\r\"6\n\x0cTakeResponse\x12&\n\x08portions\x18\x01 \x03(\x0b\x32\x14.headrace.v1.Portion\"/\n\rCommitRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\x04\"]\n\x0e\x43ommitResponse\x12#\n\x06ledger\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Ledger\x12&\n\x08\x65pisodes\x18\x02 \x03(\x0b\x32\x14.headrace.v1.Episode\"\x1b\n\nEndRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\"\r\n\x0b\x45ndResponse\"\x12\n\x10GetLedgerRequest\"\xab\x02\n\x11GetLedgerResponse\x12#\n\x06ledger\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Ledger\x12J\n\x0fstale_by_stream\x18\x02 \x03(\x0b\x32\x31.headrace.v1.GetLedgerResponse.StaleByStreamEntry\x12>\n\x08\x63ounters\x18\x03 \x03(\x0b\x32,.headrace.v1.GetLedgerResponse.CountersEntry\x1a\x34\n\x12StaleByStreamEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\xe6\x05\n\rBufferService\x12G\n\x08Register\x12\x1c.headrace.v1.RegisterRequest\x1a\x1d.headrace.v1.RegisterResponse\x12I\n\x08WatchRun\x12\x1c.headrace.v1.WatchRunRequest\x1a\x1d.headrace.v1.WatchRunResponse0\x01\x12;\n\x04Join\x12\x18.headrace.v1.JoinRequest\x1a\x19.headrace.v1.JoinResponse\x12>\n\x05\x41\x64mit\x12\x19.headrace.v1.AdmitRequest\x1a\x1a.headrace.v1.AdmitResponse\x12>\n\x05Renew\x12\x19.headrace.v1.RenewRequest\x1a\x1a.headrace.v1.RenewResponse\x12\x44\n\x07Release\x12\x1b.headrace.v1.ReleaseRequest\x1a\x1c.headrace.v1.ReleaseResponse\x12\x38\n\x03Put\x12\x17.headrace.v1.PutRequest\x1a\x18.headrace.v1.PutResponse\x12;\n\x04Take\x12\x18.headrace.v1.TakeRequest\x1a\x19.headrace.v1.TakeResponse\x12\x41\n\x06\x43ommit\x12\x1a.headrace.v1.CommitRequest\x1a\x1b.headrace.v1.CommitResponse\x12\x38\n\x03\x45nd\x12\x17.headrace.v1.EndRequest\x1a\x18.headrace.v1.EndResponse\x12J\n\tGetLedger\x12\x1d.headrace.v1.GetLedgerRequest\x1a\x1e.headrace.v1.GetLedgerResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -68,37 +68,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RENEWRESPONSE']._serialized_start=1031
   _globals['_RENEWRESPONSE']._serialized_end=1081
   _globals['_RELEASEREQUEST']._serialized_start=1083
-  _globals['_RELEASEREQUEST']._serialized_end=1136
-  _globals['_RELEASERESPONSE']._serialized_start=1138
-  _globals['_RELEASERESPONSE']._serialized_end=1155
-  _globals['_PUTREQUEST']._serialized_start=1158
-  _globals['_PUTREQUEST']._serialized_end=1385
-  _globals['_PUTREQUEST_COUNTERSENTRY']._serialized_start=1338
-  _globals['_PUTREQUEST_COUNTERSENTRY']._serialized_end=1385
-  _globals['_PUTRESPONSE']._serialized_start=1387
-  _globals['_PUTRESPONSE']._serialized_end=1416
-  _globals['_TAKEREQUEST']._serialized_start=1418
-  _globals['_TAKEREQUEST']._serialized_end=1463
-  _globals['_PORTION']._serialized_start=1465
-  _globals['_PORTION']._serialized_end=1518
-  _globals['_TAKERESPONSE']._serialized_start=1520
-  _globals['_TAKERESPONSE']._serialized_end=1574
-  _globals['_COMMITREQUEST']._serialized_start=1576
-  _globals['_COMMITREQUEST']._serialized_end=1623
-  _globals['_COMMITRESPONSE']._serialized_start=1625
-  _globals['_COMMITRESPONSE']._serialized_end=1718
-  _globals['_ENDREQUEST']._serialized_start=1720
-  _globals['_ENDREQUEST']._serialized_end=1747
-  _globals['_ENDRESPONSE']._serialized_start=1749
-  _globals['_ENDRESPONSE']._serialized_end=1762
-  _globals['_GETLEDGERREQUEST']._serialized_start=1764
-  _globals['_GETLEDGERREQUEST']._serialized_end=1782
-  _globals['_GETLEDGERRESPONSE']._serialized_start=1785
-  _globals['_GETLEDGERRESPONSE']._serialized_end=2084
-  _globals['_GETLEDGERRESPONSE_STALEBYSTREAMENTRY']._serialized_start=1983
-  _globals['_GETLEDGERRESPONSE_STALEBYSTREAMENTRY']._serialized_end=2035
-  _globals['_GETLEDGERRESPONSE_COUNTERSENTRY']._serialized_start=1338
-  _globals['_GETLEDGERRESPONSE_COUNTERSENTRY']._serialized_end=1385
-  _globals['_BUFFERSERVICE']._serialized_start=2087
-  _globals['_BUFFERSERVICE']._serialized_end=2829
+  _globals['_RELEASEREQUEST']._serialized_end=1152
+  _globals['_RELEASERESPONSE']._serialized_start=1154
+  _globals['_RELEASERESPONSE']._serialized_end=1171
+  _globals['_PUTREQUEST']._serialized_start=1174
+  _globals['_PUTREQUEST']._serialized_end=1401
+  _globals['_PUTREQUEST_COUNTERSENTRY']._serialized_start=1354
+  _globals['_PUTREQUEST_COUNTERSENTRY']._serialized_end=1401
+  _globals['_PUTRESPONSE']._serialized_start=1403
+  _globals['_PUTRESPONSE']._serialized_end=1432
+  _globals['_TAKEREQUEST']._serialized_start=1434
+  _globals['_TAKEREQUEST']._serialized_end=1479
+  _globals['_PORTION']._serialized_start=1481
+  _globals['_PORTION']._serialized_end=1534
+  _globals['_TAKERESPONSE']._serialized_start=1536
+  _globals['_TAKERESPONSE']._serialized_end=1590
+  _globals['_COMMITREQUEST']._serialized_start=1592
+  _globals['_COMMITREQUEST']._serialized_end=1639
+  _globals['_COMMITRESPONSE']._serialized_start=1641
+  _globals['_COMMITRESPONSE']._serialized_end=1734
+  _globals['_ENDREQUEST']._serialized_start=1736
+  _globals['_ENDREQUEST']._serialized_end=1763
+  _globals['_ENDRESPONSE']._serialized_start=1765
+  _globals['_ENDRESPONSE']._serialized_end=1778
+  _globals['_GETLEDGERREQUEST']._serialized_start=1780
+  _globals['_GETLEDGERREQUEST']._serialized_end=1798
+  _globals['_GETLEDGERRESPONSE']._serialized_start=1801
+  _globals['_GETLEDGERRESPONSE']._serialized_end=2100
+  _globals['_GETLEDGERRESPONSE_STALEBYSTREAMENTRY']._serialized_start=1999
+  _globals['_GETLEDGERRESPONSE_STALEBYSTREAMENTRY']._serialized_end=2051
+  _globals['_GETLEDGERRESPONSE_COUNTERSENTRY']._serialized_start=1354
+  _globals['_GETLEDGERRESPONSE_COUNTERSENTRY']._serialized_end=1401
+  _globals['_BUFFERSERVICE']._serialized_start=2103
+  _globals['_BUFFERSERVICE']._serialized_end=2845
 # @@protoc_insertion_point(module_scope)

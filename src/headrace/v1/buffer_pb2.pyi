@@ -308,15 +308,19 @@ class ReleaseRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TICKET_FIELD_NUMBER: builtins.int
+    UNUSED_FIELD_NUMBER: builtins.int
+    unused: builtins.bool
+    """No step was taken under it, so its items count as never produced, and not as abandoned."""
     @property
     def ticket(self) -> global___Ticket: ...
     def __init__(
         self,
         *,
         ticket: global___Ticket | None = ...,
+        unused: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ticket", b"ticket"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ticket", b"ticket", "unused", b"unused"]) -> None: ...
 
 global___ReleaseRequest = ReleaseRequest
 
