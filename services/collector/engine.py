@@ -127,7 +127,7 @@ def _sizes(config: Config) -> list[int]:
 
 def _compile(actor: Actor, shapes: Any, arguments: tuple[Any, ...]) -> Callable[..., jax.Array]:
     def infer(weights: list[jax.Array], observation: dict[str, jax.Array], noise: jax.Array) -> jax.Array:
-        samples, log_probs = actor.act(jax.tree.structure(shapes).unflatten(weights), observation, noise)
+        samples, log_probs = actor.act(jax.tree.unflatten(jax.tree.structure(shapes), weights), observation, noise)
         # One array, because each one that comes back from the device costs as much as a small network.
         return jnp.concatenate([samples, log_probs[:, None]], axis=1)
 

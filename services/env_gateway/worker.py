@@ -29,7 +29,7 @@ async def supervise(config: Config, share: Share, collector: str, leaving: async
     """`host`, in a process of its own."""
     ours, theirs = socket.socketpair()
     with theirs:
-        process = await asyncio.create_subprocess_exec(sys.executable, "-m", __name__, stdin=theirs)
+        process = await asyncio.create_subprocess_exec(sys.executable, "-m", __name__, stdin=theirs.fileno())
     reader, writer = await asyncio.open_connection(sock=ours)
 
     async def pass_on_leaving() -> None:

@@ -13,7 +13,6 @@ from headrace.algorithms import DATA, Batch, Metrics, State
 from headrace.codec import Arrays
 from headrace.config import Config
 from headrace.errors import InputError
-from headrace.models import keys
 from headrace.spaces import Spaces
 
 
@@ -41,7 +40,7 @@ class Device:
 
     def initial_state(self, saved: Arrays, parts: str) -> State:
         """A new state, with `saved` in place of "all" its parts, its "weights", or "none"."""
-        init = jax.jit(lambda seed: self._algorithm.init(keys.from_seed(seed)), out_shardings=self._copied)
+        init = jax.jit(lambda seed: self._algorithm.init(jax.random.key(seed)), out_shardings=self._copied)
         seed = np.uint32(self._config.seed)
         state: State = init.eval_shape(seed) if parts == "all" else init(seed)
         if parts == "none":

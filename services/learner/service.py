@@ -41,12 +41,8 @@ class Learner:
     async def run(self, draining: asyncio.Event) -> None:
         stopping = asyncio.Event()
         limit = self._config.stop.seconds
-
-        async def out_of_time() -> None:
-            while (left := limit - self._progress.seconds if limit else 3600) > 0:
-                await asyncio.sleep(left)
-
-        stopper = asyncio.ensure_future(first(draining.wait(), out_of_time()))
+        deadline = asyncio.sleep(limit - self._progress.seconds) if limit else stopping.wait()
+        stopper = asyncio.ensure_future(first(draining.wait(), deadline))
         stopper.add_done_callback(lambda _: stopping.set())
         try:
             await first(stopping.wait(), self._start())
@@ -60,7 +56,7 @@ class Learner:
             raise
         finally:
             await cancel(stopper)
-        await self._finish(self._progress.stop_reason() or "interrupted")
+        await self._finish(self._progress.stop_reason() or ("interrupted" if draining.is_set() else "seconds"))
 
     async def _start(self) -> None:
         # JAX takes a second to import, in which the gateway can already make its environments.

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from headrace.serving import Context
 
 log = logging.getLogger(__name__)
-EOF: Any = grpc.aio.EOF  # type: ignore[attr-defined]
+EOF: Any = grpc.aio.EOF
 
 
 class Left(Exception):
@@ -143,7 +143,7 @@ class Remote:
         """Listens until the next `step`, so that `interruption` notices what happens during a long wait."""
         if not self._pending:
             self._pending = asyncio.ensure_future(self._context.read())
-            self._pending.add_done_callback(lambda done: done is self._pending and self._interrupted.set())
+            self._pending.add_done_callback(lambda done: self._interrupted.set() if done is self._pending else None)
 
     async def interruption(self) -> None:
         """Raises once the other end leaves, or speaks, during a pause."""

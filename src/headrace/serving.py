@@ -78,7 +78,7 @@ async def listening(
     }
     server = grpc.aio.server(options=list(options.items()))
     add_servicer(server)
-    status: Any = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    status: Any = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     reflection.enable_server_reflection([service.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:

@@ -17,7 +17,7 @@ import optax
 from headrace import config as sections
 from headrace.algorithms import DATA, Batch, Metrics, State, returns
 from headrace.errors import InputError
-from headrace.models import keys, normaliser
+from headrace.models import normaliser
 from headrace.models.actor import Actor, Weights
 from headrace.models.features import Features
 from headrace.models.networks import Network
@@ -109,7 +109,7 @@ class PPO:
             direction, adam = self._optimiser.update(jax.lax.pmean(gradients, DATA), adam)
             return (*jax.tree.map(lambda p, d: p - rate * d, params, direction), adam), metrics
 
-        start = state["actor"]["params"], state["critic"]["params"], optimiser["adam"]
+        start: tuple[Weights, ...] = state["actor"]["params"], state["critic"]["params"], optimiser["adam"]
         (actor, critic, adam), steps = jax.lax.scan(descend, start, minibatches)
         metrics |= {name: _mean(values[-settings.minibatches :]) for name, values in steps.items()}
 
@@ -135,8 +135,7 @@ class PPO:
         following = actor.encoder(moments, {key: flat["next_" + key] for key in self._keys})
 
         def value(features: Features) -> jax.Array:
-            standard = self._critic(critic["params"], features)[:, 0]
-            return standard * normaliser.scale(critic["normaliser"]) + critic["normaliser"]["mean"]
+            return normaliser.restore(critic["normaliser"], self._critic(critic["params"], features)[:, 0])
 
         def assess(chunk: tuple[Features, Features, jax.Array]) -> tuple[jax.Array, ...]:
             log_old = actor.actions.log_prob(*actor.distribution(state["actor"]["params"], chunk[0]), chunk[2])
@@ -197,7 +196,7 @@ class PPO:
         epochs, count = self.settings.epochs, self.settings.minibatches
         if rows % count:
             raise InputError(f"algorithm.minibatches ({count}) must divide each device's {rows} steps")
-        key = jax.random.fold_in(keys.from_words(optimiser["key"]), optimiser["updates"])
+        key = jax.random.fold_in(jax.random.wrap_key_data(optimiser["key"]), optimiser["updates"])
         starts = (jax.random.uniform(key, (epochs, 1, rows // count)) * count).astype(jnp.int32)
         return (jnp.arange(0, rows, count) + (starts + jnp.arange(count)[:, None]) % count).reshape(epochs * count, -1)
 

@@ -137,8 +137,8 @@ class _Humanoid(_HalfCheetah):
         return _within(self.qpos[:, 2], self.env._healthy_z_range)
 
     def contact_cost(self) -> Array:
-        cost: Array = self.env._contact_cost_weight * _squares(self.contacts)
-        return cost.clip(*self.env._contact_cost_range)
+        cost: Array = (self.env._contact_cost_weight * _squares(self.contacts)).clip(*self.env._contact_cost_range)
+        return cost
 
     def observed(self) -> list[Array]:
         return [*super().observed(), *self._extras]
@@ -164,9 +164,9 @@ def supports(env: gym.Env[Any, Any]) -> bool:
 
 
 class MujocoSlots:
-    def __init__(self, env: gym.Env[Any, Any], count: int, threads: int) -> None:
+    def __init__(self, env: Any, count: int, threads: int) -> None:
         self.spaces = Spaces(env.observation_space, env.action_space)
-        self._env: Any = env.unwrapped
+        self._env = env.unwrapped
         self._task = _TASKS[type(self._env).__module__](self._env, count, threads)
         self._ctrl = self._task.batch.bind("ctrl")
         self._reward_per_metre = self._env._forward_reward_weight / self._env.dt

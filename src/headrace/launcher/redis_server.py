@@ -37,13 +37,18 @@ def command(socket: Path, data: Path) -> list[str]:
 def compact(socket: Path) -> None:
     """Shrinks the append-only file to what is still pending, so that a finished run stays small."""
     import redis
+    from redis.backoff import NoBackoff
+    from redis.retry import Retry
 
-    with suppress(redis.RedisError), redis.Redis(unix_socket_path=str(socket), socket_timeout=2, retry=None) as server:
+    with (
+        suppress(redis.RedisError),
+        redis.Redis(unix_socket_path=str(socket), socket_timeout=2, retry=Retry(NoBackoff(), 0)) as server,
+    ):
         server.config_set("hz", 200)  # how soon it notices that the rewrite is done
         with suppress(redis.ResponseError):  # one is under way
             server.bgrewriteaof()
         deadline = time.monotonic() + 5
-        while server.info("persistence")["aof_rewrite_in_progress"] and time.monotonic() < deadline:  # type: ignore[index]
+        while server.info("persistence")["aof_rewrite_in_progress"] and time.monotonic() < deadline:
             time.sleep(0.005)
 
 

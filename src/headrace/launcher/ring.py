@@ -3,16 +3,11 @@
 import os
 import socket
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 from headrace.config import Config
 from headrace.launcher import children, redis_server
 from headrace.launcher.children import Child, Children
 from headrace.run_dir import RunDir
-
-_FEW_CORES = 4
-_NICENESS = 10
 
 
 class Ring:
@@ -46,20 +41,6 @@ class Ring:
         )
         self._buffers = self._serve("buffer", buffers, ["--namespace", run.id], {"HEADRACE_REDIS_URL": url})
         self._gateways = self._serve("gateway", gateways, [*to_buffers, "--collector", _target(collectors)], {})
-
-    def favour_stepping(self) -> None:
-        """With few cores, has the learner and the buffer work in the gaps between steps.
-
-        Steps and inference wait for each other, so a delay to either is lost time. An update is not
-        needed for a whole segment. Call this after warm-up, when the learner is what all wait for.
-        """
-        if sys.platform != "linux" or len(os.sched_getaffinity(0)) > _FEW_CORES:
-            return
-        for child in self.learner, *self._buffers, *self._redis:
-            for thread in Path(f"/proc/{child.process.pid}/task").glob("*"):
-                with suppress(OSError):  # it has exited, or a sandbox forbids this
-                    os.setpriority(os.PRIO_PROCESS, int(thread.name), os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
-                    os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
     def stop(self, seconds: float) -> None:
         """Stops what is left, each tier before the one that it writes to. Streams get `seconds` to finish."""

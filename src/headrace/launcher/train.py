@@ -114,10 +114,7 @@ def _supervise(
         display.say(f"outside environments can connect to {ring.gateway}")
     while not signals and all(child.running for child in family.all):
         time.sleep(_POLL_SECONDS)
-        warm = display.latest is not None
         display.refresh()
-        if display.latest and not warm:
-            ring.favour_stepping()
 
     finished = ring.learner.process.returncode == 0
     failed = None if finished else next((child for child in family.all if not child.running), None)

@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from headrace import config
-from headrace.codec import Array, Arrays
-from headrace.models import keys
 from headrace.models.actions import Actions
 from headrace.models.features import Encoder, Features
 from headrace.models.networks import Network
@@ -37,7 +35,7 @@ class Actor:
 
     def shapes(self) -> Weights:
         """Weights that have only shapes and types."""
-        return dict(jax.eval_shape(lambda: self.init(keys.from_seed(0))))
+        return dict(jax.eval_shape(lambda: self.init(jax.random.key(0))))
 
     def distribution(self, params: Weights, features: Features) -> tuple[jax.Array, jax.Array]:
         """The `outputs` and `log_std` that the methods of `actions` take."""

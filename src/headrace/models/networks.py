@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,6 @@ from flax import nnx
 
 from headrace import config, plugins
 from headrace.errors import InputError, one_line
-from headrace.models import keys
 from headrace.models.features import Features
 
 Params: TypeAlias = dict[str, jax.Array]
@@ -30,7 +29,7 @@ class Convolutions(nnx.Module):
         *sides, channels = shape
         layers = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if min(sides) >= 36 else [(16, 3, 1), (32, 3, 2)]
         init = _scaled(math.sqrt(2))
-        self.layers = nnx.List()
+        self.layers: nnx.List[nnx.Conv] = nnx.List()
         for width, size, stride in layers:
             self.layers.append(
                 nnx.Conv(channels, width, (size, size), stride, padding="VALID", kernel_init=init, rngs=rngs)
@@ -69,6 +68,8 @@ class Perceptron(nnx.Module):
 class Network:
     """Features to [N, outputs]. `gain` is the scale of the built-in network's first outputs."""
 
+    _graph: Any
+
     def __init__(self, settings: config.Network, example: Features, outputs: int, gain: float) -> None:
         self._make: Callable[[nnx.Rngs], nnx.Module]
         if settings.factory is None:
@@ -85,7 +86,7 @@ class Network:
             raise InputError(f"network.factory: the network gave shape {shape}, but {expected} was expected")
 
     def init(self, key: jax.Array) -> Params:
-        self._graph, params, others = nnx.split(self._make(nnx.Rngs(key)), nnx.Param, ...)
+        self._graph, params, others = cast(Any, nnx.split(self._make(nnx.Rngs(key)), nnx.Param, ...))
         if names := [".".join(map(str, path)) for path, _ in nnx.to_flat_state(others)]:
             raise InputError(f"the network may hold only nnx.Param variables, but {names[0]} is not one")
         leaves, self._structure = jax.tree.flatten(params)
@@ -93,10 +94,12 @@ class Network:
         return dict(zip(self._names, leaves, strict=True))
 
     def __call__(self, params: Params, features: Features) -> jax.Array:
-        module: Any = nnx.merge(self._graph, self._structure.unflatten([params[name] for name in self._names]))
+        module: Any = nnx.merge(
+            self._graph, jax.tree.unflatten(self._structure, [params[name] for name in self._names])
+        )
         outputs: jax.Array = module(features)
         return outputs
 
     def _trace(self) -> Any:
         """Finds the module's structure without computing its parameters."""
-        return jax.eval_shape(lambda: self.init(keys.from_seed(0)))
+        return jax.eval_shape(lambda: self.init(jax.random.key(0)))

@@ -27,9 +27,13 @@ def update(moments: Moments, values: jax.Array, axis_name: str) -> Moments:
     }
 
 
-def scale(moments: Moments) -> jax.Array:
+def _scale(moments: Moments) -> jax.Array:
     return jnp.sqrt(moments["variance"] + _EPSILON)
 
 
 def standardise(moments: Moments, values: jax.Array) -> jax.Array:
-    return (values - moments["mean"]) / scale(moments)
+    return (values - moments["mean"]) / _scale(moments)
+
+
+def restore(moments: Moments, standardised: jax.Array) -> jax.Array:
+    return standardised * _scale(moments) + moments["mean"]
