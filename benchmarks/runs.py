@@ -11,9 +11,8 @@ from typing import Any
 
 ROOT = Path(__file__).parent.parent
 PEERS = Path(os.environ.get("HEADRACE_PEERS", ROOT / ".venv-peers"))
-# Both sides run on the CPU, and may cache their bytecode.
+# Both sides may cache their bytecode.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-ENVIRONMENT.setdefault("JAX_PLATFORMS", "cpu")
 
 
 def command(preset: str, run_dir: Path, flags: dict[str, Any]) -> list[str]:

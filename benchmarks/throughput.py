@@ -10,6 +10,7 @@ parser.add_argument("--envs", type=int, nargs="+", default=[64, 256])
 parser.add_argument("--seconds", type=float, default=30, help="of each run")
 parser.add_argument("--seeds", type=int, default=3)
 args = parser.parse_args()
+runs.ENVIRONMENT["JAX_PLATFORMS"] = "cpu"
 
 for count in args.envs:
     ours, theirs = [], []

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace import InputError, configure, flags, run_dir
+from headrace.config import Config
 
 FILE = 'preset = "cartpole"\nseed = 3\n\n[network]\nhidden = [8]\n'
 
@@ -94,9 +95,13 @@ def test_a_bad_file_names_its_fault(tmp_path, saved, message):
 
 
 def test_a_runs_config_is_accepted_back(tmp_path):
-    overrides = {"run_dir": str(tmp_path / "run"), "env.kwargs.map": {"a.b": [1, 2]}, "stop.seconds": 5}
+    overrides = {"run_dir": str(tmp_path / "run"), "env.kwargs.map": {"a.b": [1, float("inf")]}, "stop.seconds": 5}
     run, config = run_dir.create("cartpole", overrides)
-    assert run.config() == config
+    assert (
+        run.config()
+        == config
+        == configure.build(configure.to_keys(Config.model_validate_json(config.model_dump_json())))
+    )
     assert build(run.config_file) == config.model_copy(update={"run_dir": None})
 
 

@@ -95,7 +95,7 @@ class Aim(gym.Env):
                 time.sleep(600)
             if self.fault == "crash":
                 os._exit(7)
-            if self.fault == "nan":
+            if self.fault == "spoil":
                 reward = float("nan")
         return self.target, reward, True, False, {}
 

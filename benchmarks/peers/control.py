@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--env", default="HalfCheetah-v5")
     parser.add_argument("--envs", type=int, default=64)
     parser.add_argument("--learning-rate", type=float, default=1e-3)
-    parser.add_argument("--gamma", type=float, default=0.99)
+    parser.add_argument("--clip", type=float, default=0.2)
     parser.add_argument("--gae-lambda", type=float, default=0.95)
     parser.add_argument("--log-std", type=float, default=-1.0)
     parser.add_argument("--seconds", type=float, default=30)
@@ -100,12 +100,12 @@ def main() -> None:
     torch.set_num_threads(1)  # faster than the default for networks this small
     model = library.PPO(
         "MlpPolicy",
-        VecNormalize(env, gamma=args.gamma),
+        VecNormalize(env),
         n_steps=STEPS_PER_UPDATE // args.envs,
         n_epochs=4,
         batch_size=1024,
         learning_rate=args.learning_rate,
-        gamma=args.gamma,
+        clip_range=args.clip,
         gae_lambda=args.gae_lambda,
         policy_kwargs={"net_arch": {"pi": [64, 64], "vf": [64, 64]}, "log_std_init": args.log_std},
         seed=args.seed,

@@ -57,7 +57,7 @@ class RunFeed(Latest[Run]):
             await asyncio.Future()
 
         async def outdated(config: Config) -> None:
-            await self.get(lambda run: run.ended or run.config != config)
+            await self.get(lambda run: run.ended or run.config.model_dump_json() != config.model_dump_json())
 
         while True:
             config = (await self.get(lambda run: not run.ended)).config

@@ -100,7 +100,7 @@ def test_a_dead_service_ends_the_run_with_a_checkpoint(processes, tmp_path):
     [
         ("raise", 0, "ValueError: the gears are stuck"),
         ("raise", 2, "ValueError: the gears are stuck"),
-        ("nan", 0, "reward is not finite"),
+        ("spoil", 0, "reward is not finite"),
         ("hang", 0, "env.step_timeout"),
         ("crash", 1, "died with status 7"),
     ],

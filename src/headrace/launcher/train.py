@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.05
 _CHECKPOINT_SECONDS = 60.0
-_NEEDED = "jax", "flax", "optax", "orbax", "redis", "rattler", "uvloop", "rich"
+_NEEDED = "jax", "flax", "optax", "orbax", "redis", "uvloop", "rich"
 
 
 @dataclass(frozen=True)
