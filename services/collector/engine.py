@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from headrace import algorithms, codec, trees
+from headrace import algorithms, codec, compilation, trees
 from headrace.codec import Array, Arrays
 from headrace.config import Config
 from headrace.models.actions import GREEDY
@@ -53,10 +53,11 @@ class Engine:
         self._worker: asyncio.Task[None] | None = None
         self._programs: dict[int, Callable[..., jax.Array]] = {}
         weights = jax.device_put([_zeros(leaf) for leaf in jax.tree.leaves(self._shapes)])
+        infer = _jitted(self._actor, self._shapes)
         for rows in _sizes(config):
             observation = jax.tree.map(_zeros, spaces.empty_observation(rows))
             arguments = weights, observation, np.full((rows, self.noise_width), GREEDY, np.float32)
-            self._programs[rows] = program = _compile(self._actor, self._shapes, arguments)
+            self._programs[rows] = program = infer.lower(*arguments).compile(compilation.options(config))
             seconds = min(_timed(program, arguments) for _ in range(3))
         self._inline = seconds < _INLINE_SECONDS
 
@@ -125,13 +126,13 @@ def _sizes(config: Config) -> list[int]:
     return [largest // 8, largest] if largest >= 16 else [largest]
 
 
-def _compile(actor: Actor, shapes: Any, arguments: tuple[Any, ...]) -> Callable[..., jax.Array]:
+def _jitted(actor: Actor, shapes: Any) -> Any:
     def infer(weights: list[jax.Array], observation: dict[str, jax.Array], noise: jax.Array) -> jax.Array:
         samples, log_probs = actor.act(jax.tree.unflatten(jax.tree.structure(shapes), weights), observation, noise)
         # One array, because each one that comes back from the device costs as much as a small network.
         return jnp.concatenate([samples, log_probs[:, None]], axis=1)
 
-    return jax.jit(infer).lower(*arguments).compile()
+    return jax.jit(infer)
 
 
 def _zeros(like: Any) -> Array:

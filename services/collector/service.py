@@ -38,6 +38,7 @@ class Collector(play_pb2_grpc.PlayServiceServicer):
     async def work(self, config: Config) -> None:
         """Readies inference for this config, and keeps its weights fresh."""
         spaces = await self.feed.spaces()
+        compilation.choose_inference_device(config, spaces)
         compilation.choose_cpu_threads(config, spaces)
         self._compilations.warm = False
         term = Term(config, await asyncio.to_thread(Engine, config, spaces))

@@ -14,16 +14,18 @@ _MESSAGE_SECONDS = 0.00025  # the CPU time of one round trip, inference included
 _WORKER_SECONDS = 0.002  # a round of steps that takes less is not worth a process
 _OVERLAP_SECONDS = 0.006  # a round that takes more is worth a second stream
 _BLOCKING_SECONDS = 0.05  # a round that takes more would keep other streams and clients waiting
+_BLOCK_BYTES, _MAX_BLOCKS = 8 * 2**20, 8  # smaller blocks pass through the buffer while the next are collected
 _TRIAL_SECONDS, _TRIAL_STEPS = 0.1, 50
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one step of one slot, in seconds."""
+    """Of one step of one slot. Times are in seconds."""
 
     cpu: float
     idle: float
     batched: bool  # whether one call steps all slots, on threads of its own
+    observation_bytes: int = 0
 
     @property
     def waits(self) -> bool:
@@ -60,27 +62,28 @@ def measure(slot: Slots, batched: bool) -> Cost:
         cpu.append(time.thread_time() - used)
         idle.append(time.perf_counter() - wall - cpu[-1])
     # The median, because other processes that are starting up now interrupt some of the steps.
-    return Cost(fmean(cpu), median(idle), batched)
+    return Cost(fmean(cpu), median(idle), batched, slot.spaces.observation_bytes)
 
 
 def plan(config: Config, cost: Cost, first_slot: int, cores: int) -> tuple[list[Share], bool]:
     """The shares, and whether each gets a worker process. If not, there is one, for the gateway itself."""
     count = config.env.count
     workers = _workers(count, cost, cores) if config.env.workers is None else min(config.env.workers, count)
-    widths = _widths(config, max(config.env.streams or _streams(count, cost, workers, cores), workers))
+    blocks = math.ceil(count * config.segment_steps * cost.observation_bytes / _BLOCK_BYTES)
+    streams = config.env.streams or max(_streams(count, cost, workers, cores), min(blocks, _MAX_BLOCKS))
+    widths = _widths(config, max(streams, workers))
     processes, shares = max(workers, 1), []
     for index in range(processes):
         start, stop = len(widths) * index // processes, len(widths) * (index + 1) // processes
-        threads = max(1, min(cores // processes, max(widths)))
+        threads = min(math.ceil(cores / processes), max(widths))
         shares.append(Share(first_slot + sum(widths[:start]), widths[start:stop], cost.waits, threads))
     return shares, workers > 0
 
 
 def _workers(count: int, cost: Cost, cores: int) -> int:
-    work = count * cost.cpu
-    if cost.batched:
-        return int(work / cores > _BLOCKING_SECONDS)
-    return 0 if work < 2 * _WORKER_SECONDS else min(cores, count, int(work / _WORKER_SECONDS))
+    # Batched physics uses every core from one process, so only its work in Python gains from more.
+    worth = int(count * cost.cpu / (_WORKER_SECONDS * (10 if cost.batched else 1)))
+    return min(cores, count, worth) if worth >= 2 else 0
 
 
 def _streams(count: int, cost: Cost, workers: int, cores: int) -> int:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from headrace import algorithms, codec, segment, trees
+from headrace import algorithms, codec, compilation, segment, trees
 from headrace.algorithms import DATA, Batch, Metrics, State
 from headrace.codec import Arrays
 from headrace.config import Config
@@ -62,7 +62,7 @@ class Device:
             name: jax.ShapeDtypeStruct(array.shape, jax.dtypes.canonicalize_dtype(array.dtype), sharding=self._split)
             for name, array in segment.empty_batch(self._config, self._spaces).items()
         }
-        self._update: Any = jax.jit(spread).lower(state, shapes).compile()
+        self._update: Any = jax.jit(spread).lower(state, shapes).compile(compilation.options(self._config))
 
     def put(self, batch: Arrays) -> Batch:
         """Copies a batch to the devices. This overlaps with a running update."""

@@ -1,5 +1,7 @@
 """Setting XLA up, and keeping compilation out of a run's steady state."""
 
+import importlib.util
+import math
 import os
 
 import jax
@@ -9,14 +11,36 @@ from headrace.config import Config
 from headrace.spaces import Spaces
 
 
+def _width(config: Config, spaces: Spaces) -> float:
+    """The network's widest layer, or infinity if it is the user's own, or has a large input."""
+    if config.network.factory or spaces.observation_bytes > 2048:
+        return math.inf
+    return max(config.network.hidden, default=0)
+
+
 def choose_cpu_threads(config: Config, spaces: Spaces) -> None:
     """Gives a small network one thread. More would finish no sooner, and spin on cores that physics needs.
 
     This works only before JAX first uses a device.
     """
-    narrow = config.network.factory is None and max(config.network.hidden, default=0) <= 128
-    if narrow and spaces.observation_bytes <= 1024:
+    has_accelerator = any(map(importlib.util.find_spec, ["jax_plugins", "libtpu"]))
+    on_cpu = jax.config.jax_platforms == "cpu" or not has_accelerator  # type: ignore[attr-defined]
+    if on_cpu and _width(config, spaces) <= 128:  # compiling for a GPU would get one thread too
         os.environ.setdefault("PJRT_NPROC", "1")
+
+
+def choose_inference_device(config: Config, spaces: Spaces) -> None:
+    """Keeps a small network on the CPU, which is done before its input would have reached an accelerator.
+
+    This works only before JAX first uses a device, and `JAX_PLATFORMS` overrules it.
+    """
+    if _width(config, spaces) <= 256 and not os.environ.get("JAX_PLATFORMS"):
+        jax.config.update("jax_platforms", "cpu")
+
+
+def options(config: Config) -> dict[str, str | bool]:
+    """A GPU otherwise picks kernels by timing them, and sums in any order, so no two runs would agree."""
+    return {"xla_gpu_deterministic_ops": True} if config.lockstep and jax.default_backend() == "gpu" else {}
 
 
 def use_persistent_cache() -> None:

@@ -129,7 +129,6 @@ class Local(Section):
     gateways: Int = key(1, "Gateways to start.", ge=1, le=64)
     collectors: Int = key(1, "Collectors to start.", ge=1, le=64)
     buffers: Int = key(1, "Buffers to start.", ge=1, le=64)
-    collector_device: Literal["cpu", "gpu"] = key("cpu", "Where inference runs. A GPU pays for large networks.")
 
 
 class Config(Section):

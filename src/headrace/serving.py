@@ -45,9 +45,10 @@ def run(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
 def _keep_freed_memory() -> None:
     """By default glibc returns each block's memory to the system, and every page of the next one faults."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 32 * 2**20)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 8 * 2**20)
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
+        mallopt(-4, 0)  # M_MMAP_MAX
+        mallopt(-8, 1)  # M_ARENA_MAX: other arenas give their memory back whatever the threshold
 
 
 def is_private(address: str) -> bool:

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from gymnasium import spaces as gym
 from hypothesis import given, settings
 from scipy import special, stats
@@ -12,6 +13,7 @@ from headrace.models import noise, normaliser
 from headrace.models.actions import GREEDY, Actions
 from headrace.models.actor import Actor
 from headrace.models.features import Encoder
+from headrace.models.networks import convolve_by_patches
 from headrace.spaces import Spaces
 
 ANY = gym.Discrete(2)
@@ -85,6 +87,13 @@ def test_any_spaces_get_actions_that_they_contain(observation_space, action_spac
 def test_images_of_each_layout_become_height_width_channels(shape, image):
     spaces = Spaces(gym.Box(0, 255, shape, np.uint8), ANY)
     assert Encoder(spaces, normalise=True)({}, spaces.empty_observation(2)).images["obs"].shape == (2, *image)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(8, 4), (4, 2), (3, 1)])
+def test_a_convolution_by_patches_agrees_with_flax(size, stride):
+    layer = nnx.Conv(3, 5, (size, size), stride, padding="VALID", bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    image = np.random.default_rng(0).normal(size=(2, 19, 22, 3)).astype(np.float32)
+    np.testing.assert_allclose(convolve_by_patches(layer, image), layer(image), atol=1e-4)
 
 
 def test_the_normaliser_agrees_with_numpy_across_batches_and_devices():

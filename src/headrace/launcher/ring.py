@@ -1,5 +1,6 @@
 """Starting and stopping Redis and the four services."""
 
+import importlib.util
 import os
 import socket
 import sys
@@ -33,11 +34,13 @@ class Ring:
         self.gateway = next(iter(gateways.values()))
         to_buffers, to_learner = ["--buffer", _target(buffers)], f"unix:{family.sockets / learner}"
 
-        devices = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if local.collector_device == "gpu" else {}
+        # Collectors may share a GPU with the learner, but a TPU has room for one process.
+        has_tpu = importlib.util.find_spec("libtpu")
+        sharing = {"JAX_PLATFORMS": "cpu"} if has_tpu else {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         resume = ["--run-dir", str(run.path.absolute()), "--resume", "--launched", str(launched)]
-        (self.learner,) = self._serve("learner", {learner: to_learner}, [*to_buffers, *resume], devices)
+        (self.learner,) = self._serve("learner", {learner: to_learner}, [*to_buffers, *resume], {})
         self._collectors = self._serve(
-            "collector", collectors, [*to_buffers, "--learner", to_learner], devices or {"JAX_PLATFORMS": "cpu"}
+            "collector", collectors, [*to_buffers, "--learner", to_learner], sharing
         )
         self._buffers = self._serve("buffer", buffers, ["--namespace", run.id], {"HEADRACE_REDIS_URL": url})
         self._gateways = self._serve("gateway", gateways, [*to_buffers, "--collector", _target(collectors)], {})

@@ -20,6 +20,27 @@ def _scaled(gain: float) -> Any:
     return nnx.initializers.variance_scaling(gain**2, "fan_in", "uniform")
 
 
+def convolve_by_patches(layer: Any, x: jax.Array) -> jax.Array:
+    """What the unpadded `nnx.Conv` gives, as one matrix product. Its stride must divide its square kernel.
+
+    On a CPU, XLA takes 15 times as long over a real convolution's gradient if that is inside a loop.
+    """
+
+    def in_blocks(array: jax.Array) -> jax.Array:
+        """[N, H, W, C] as [N, H / stride, W / stride, stride * stride * C], in which the stride is 1."""
+        rows, columns = array.shape[1] // stride, array.shape[2] // stride
+        array = array[:, : rows * stride, : columns * stride].reshape(len(array), rows, stride, columns, -1)
+        return array.swapaxes(2, 3).reshape(len(array), rows, columns, -1)
+
+    stride = layer.strides
+    x, kernel = in_blocks(x), in_blocks(jnp.moveaxis(layer.kernel[...], -1, 0))
+    size = kernel.shape[1]
+    height, width = x.shape[1] - size + 1, x.shape[2] - size + 1
+    patches = [x[:, down : down + height, across : across + width] for down in range(size) for across in range(size)]
+    output: jax.Array = jnp.concatenate(patches, axis=-1) @ kernel.reshape(len(kernel), -1).T + layer.bias[...]
+    return output
+
+
 class Convolutions(nnx.Module):
     """The encoder of Mnih et al. (2015), with smaller strides for small images."""
 
@@ -27,7 +48,7 @@ class Convolutions(nnx.Module):
 
     def __init__(self, shape: tuple[int, ...], rngs: nnx.Rngs) -> None:
         *sides, channels = shape
-        layers = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if min(sides) >= 36 else [(16, 3, 1), (32, 3, 2)]
+        layers = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if min(sides) >= 36 else [(16, 3, 1), (32, 4, 2)]
         init = _scaled(math.sqrt(2))
         self.layers: nnx.List[nnx.Conv] = nnx.List()
         for width, size, stride in layers:
@@ -40,7 +61,7 @@ class Convolutions(nnx.Module):
     def __call__(self, image: jax.Array) -> jax.Array:
         x = image / 255
         for layer in self.layers:
-            x = jax.nn.relu(layer(x))
+            x = jax.nn.relu(convolve_by_patches(layer, x) if jax.default_backend() == "cpu" else layer(x))
         return jax.nn.relu(self.output(x.reshape(len(x), -1)))
 
 
