@@ -27,7 +27,9 @@ with tempfile.TemporaryDirectory() as folder:
             for process in [launcher, *launcher.children(recursive=True)]:
                 with suppress(psutil.Error):
                     words = process.cmdline()
-                    sizes[words[4] if "serve" in words else process.name()] += process.memory_info().rss / 1e6
+                    sizes[words[words.index("serve") + 1] if "serve" in words else process.name()] += (
+                        process.memory_info().rss / 1e6
+                    )
             samples.append(sizes)
         peak = max(samples, key=lambda sizes: sum(sizes.values()))
         print(

@@ -6,7 +6,7 @@ from harness import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace import InputError, configure, flags, run_dir
+from headrace import InputError, configure, flags, run_setup
 from headrace.config import Config
 
 FILE = 'preset = "cartpole"\nseed = 3\n\n[network]\nhidden = [8]\n'
@@ -96,7 +96,7 @@ def test_a_bad_file_names_its_fault(tmp_path, saved, message):
 
 def test_a_runs_config_is_accepted_back(tmp_path):
     overrides = {"run_dir": str(tmp_path / "run"), "env.kwargs.map": {"a.b": [1, float("inf")]}, "stop.seconds": 5}
-    run, config = run_dir.create("cartpole", overrides)
+    run, config = run_setup.create("cartpole", overrides)
     assert (
         run.config()
         == config
@@ -108,23 +108,27 @@ def test_a_runs_config_is_accepted_back(tmp_path):
 def test_a_resume_keeps_the_runs_settings_and_takes_what_changed(tmp_path):
     file = tmp_path / "a.toml"
     file.write_text(FILE)
-    run, config = run_dir.create(file, {"run_dir": str(tmp_path / "run"), "algorithm.max_staleness": 0, "seed": 4})
-    assert run_dir.resumed_config(run, file, {}) == run_dir.resumed_config(run, None, {}) == config
+    run, config = run_setup.create(file, {"run_dir": str(tmp_path / "run"), "algorithm.max_staleness": 0, "seed": 4})
+    assert run_setup.resume(run, file, {}) == run_setup.resume(run, None, {}) == config
 
     file.write_text(FILE + "[stop]\nupdates = 9\n")
-    resumed = run_dir.resumed_config(run, file, {"env.count": 8})
+    resumed = run_setup.resume(run, file, {"env.count": 8})
     assert (resumed.algorithm.max_staleness, resumed.seed, resumed.env.count) == (0, 4, 8)
     assert resumed.stop.model_dump(exclude_none=True) == {"updates": 9}
+    file.write_text(FILE + "[algorithm]\nclip = 0.5\n")
+    assert run_setup.resume(run, file, {}).algorithm.clip == 0.5
+    file.write_text(FILE)
+    assert run_setup.resume(run, file, {"env.count": 32}) == config
     with pytest.raises(InputError, match=r"network\.hidden is \[8\]"):
-        run_dir.resumed_config(run, file, {"network.hidden": [9]})
+        run_setup.resume(run, file, {"network.hidden": [9]})
     with pytest.raises(InputError, match=r"env\.id"):
-        run_dir.resumed_config(run, "halfcheetah", {})
+        run_setup.resume(run, "halfcheetah", {})
 
 
 def test_a_users_own_files_are_never_overwritten(tmp_path):
     (tmp_path / "logs").mkdir()
     with pytest.raises(InputError, match="would be overwritten"):
-        run_dir.create("cartpole", {"run_dir": str(tmp_path)})
+        run_setup.create("cartpole", {"run_dir": str(tmp_path)})
     assert [path.name for path in tmp_path.iterdir()] == ["logs"]
 
 

@@ -70,6 +70,8 @@ class Aim(gym.Env):
     def __init__(self, sleep=0.0, burn=0.0, fault=None, after=0, pids=None):
         self.sleep, self.burn, self.fault, self.after, self.steps = sleep, burn, fault, after, 0
         self.pids = pids
+        if fault == "stall":
+            time.sleep(600)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -94,7 +96,7 @@ class Aim(gym.Env):
             if self.fault == "hang":
                 time.sleep(600)
             if self.fault == "crash":
-                os._exit(7)
+                os._exit(0)
             if self.fault == "spoil":
                 reward = float("nan")
         return self.target, reward, True, False, {}

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,7 @@ from importlib import resources
 from typing import Any
 
 import grpc
+import redis as blocking_redis
 import redis.asyncio as redis
 from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import OutOfMemoryError, ResponseError
@@ -23,7 +25,9 @@ log = logging.getLogger(__name__)
 
 _RULES = resources.files(__package__).joinpath("rules.lua").read_text()
 _AWAY = (RedisConnectionError, RedisTimeoutError)
+_REFUSED = (redis.AuthenticationError, ResponseError)
 _EXPIRE_SECONDS = 1.0
+_COMPLAIN_SECONDS = 10.0
 _RECHECK_SECONDS = 5.0  # a bound on the damage if an event is ever missed
 
 
@@ -31,17 +35,16 @@ class Store:
     """One run's keys. `maintain` must be running for waits to end promptly and leases to lapse."""
 
     def __init__(self, url: str, namespace: str) -> None:
-        try:
-            pool: Any = redis.BlockingConnectionPool.from_url(url, max_connections=16, timeout=None)
-        except ValueError:
-            raise InputError("the Redis URL must start with redis://, rediss:// or unix://") from None
-        self._redis: Any = redis.Redis.from_pool(pool)
+        self._redis: Any = redis.Redis.from_pool(
+            _pool(redis.BlockingConnectionPool, url, max_connections=16, timeout=None)
+        )
         self._rules = self._redis.register_script(_RULES)
-        self._prefix = f"headrace:{{{namespace}}}:"
+        self._prefix = _prefix(namespace)
+        self._complained = 0.0
         self._listeners: defaultdict[str, set[asyncio.Future[str]]] = defaultdict(set)
 
     async def apply(self, operation: str, *arguments: str | bytes | float) -> Any:
-        with _statuses():
+        with self._statuses():
             return await self._rules([self._prefix], [operation, *arguments])
 
     async def apply_when_possible(self, event: str, operation: str, *arguments: str | bytes | float) -> Any:
@@ -74,7 +77,7 @@ class Store:
         portions = json.loads(await self.apply_when_possible("items", "take", epoch, version))
         # Outside the script, which would copy each block twice more. The commit acknowledges the entries.
         ids = [entry for entry, _, _ in portions]
-        with _statuses():
+        with self._statuses():
             claimed = await self._redis.xclaim(self._prefix + "items", "learner", f"epoch-{epoch}", 0, ids, force=True)
         blocks = {entry.decode(): fields[b"block"] for entry, fields in claimed}
         if len(blocks) != len(ids):
@@ -88,8 +91,8 @@ class Store:
             try:
                 version = str((await self._redis.info("server"))["redis_version"])
                 break
-            except redis.AuthenticationError:
-                raise InputError("Redis refused the user or password in its URL") from None
+            except _REFUSED as error:
+                raise InputError(f"Redis refused what its URL asks for: {error}") from None
             except _AWAY as error:
                 if not complained:
                     log.info("waiting for Redis: %s", error)
@@ -124,20 +127,44 @@ class Store:
     async def _expire_leases(self) -> None:
         while True:
             await asyncio.sleep(_EXPIRE_SECONDS)
-            try:
+            with suppress(StatusError):
                 await self.apply("expire")
-            except StatusError as error:
-                log.warning("%s", error)
+
+    @contextmanager
+    def _statuses(self) -> Iterator[None]:
+        try:
+            yield
+        except (*_AWAY, OutOfMemoryError) as error:
+            # Callers retry without a word, so this is the only place that says why the run has stalled.
+            if time.monotonic() - self._complained > _COMPLAIN_SECONDS:
+                self._complained = time.monotonic()
+                log.warning("Redis is not available: %s", error)
+            raise StatusError(grpc.StatusCode.UNAVAILABLE, f"Redis is not available: {error}") from None
+        except ResponseError as error:
+            status, _, reason = str(error).partition(" ")
+            if status in grpc.StatusCode.__members__:
+                raise StatusError(grpc.StatusCode[status], reason) from None
+            raise StatusError(grpc.StatusCode.UNKNOWN, f"Redis failed: {error}") from None
 
 
-@contextmanager
-def _statuses() -> Iterator[None]:
+def withdraw_run(url: str, namespace: str) -> str | None:
+    """Hides the run from the services until a learner registers it again. If Redis is away, says how."""
     try:
-        yield
-    except (*_AWAY, OutOfMemoryError) as error:
-        raise StatusError(grpc.StatusCode.UNAVAILABLE, f"Redis is not available: {error}") from None
-    except ResponseError as error:
-        status, _, reason = str(error).partition(" ")
-        if status in grpc.StatusCode.__members__:
-            raise StatusError(grpc.StatusCode[status], reason) from None
-        raise StatusError(grpc.StatusCode.UNKNOWN, f"Redis failed: {error}") from None
+        with blocking_redis.Redis.from_pool(_pool(blocking_redis.ConnectionPool, url, socket_timeout=2)) as client:
+            client.hdel(_prefix(namespace) + "run", "config")
+    except _REFUSED as error:
+        raise InputError(f"Redis refused what its URL asks for: {error}") from None
+    except _AWAY as error:
+        return str(error)
+    return None
+
+
+def _prefix(namespace: str) -> str:
+    return f"headrace:{{{namespace}}}:"
+
+
+def _pool(kind: Any, url: str, **options: Any) -> Any:
+    try:
+        return kind.from_url(url, **options)
+    except ValueError:
+        raise InputError("the Redis URL must start with redis://, rediss:// or unix://") from None

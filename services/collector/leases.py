@@ -26,6 +26,8 @@ class Lease:
     grant: asyncio.Task[int]
     """Gives the oldest version that may act under the lease."""
     begun: bool = False
+    used: bool = False
+    """A step came back under it."""
     gone: bool = False
     """The buffer has dropped it, so further steps would be wasted."""
 
@@ -85,6 +87,8 @@ class Producer:
 
     def ask(self) -> Lease:
         """The lease to begin next. Joins the line for one, unless that is done already."""
+        if self._last_put and self._last_put.done():
+            self._last_put.result()  # if that failed, so would every later one
         if not self.open or self.open[-1].begun:
             ticket = pb.Ticket(producer=self._name, sequence=next(self._sequence))
             self.open.append(Lease(ticket, asyncio.create_task(self._admit(ticket))))
@@ -114,7 +118,7 @@ class Producer:
     def release(self, lease: Lease) -> None:
         lease.grant.cancel()
         self.open.remove(lease)
-        request = pb.ReleaseRequest(ticket=lease.ticket, unused=not lease.begun)
+        request = pb.ReleaseRequest(ticket=lease.ticket, unused=not lease.used)
         self._leases.settle(lease, rpc.call(self._leases.buffer.Release, request))
 
     async def _admit(self, ticket: pb.Ticket) -> int:

@@ -122,6 +122,7 @@ class Session:
             assert policy
             decision = await term.engine.act(policy, remote.observation, next(self._noise))
             step = await remote.step(decision.action, ends_segment=not left)
+            lease.used = True
             self._episodes += remote.tally.add(step)
             segment.add(decision.sample, decision.log_prob, decision.version, step)
         return segment

@@ -61,7 +61,7 @@ class Gateway(play_pb2_grpc.PlayServiceServicer):
 
     def _try_out(self, config: Config) -> tuple[Spaces, layout.Cost]:
         make = partial(envs.slots, envs.factory_of(config.env), 1)
-        with closing(self._watchdog.guard(make, config.env.step_timeout)) as slot:
+        with closing(self._watchdog.guard(make, 1, config.env.step_timeout)) as slot:
             return slot.spaces, layout.measure(slot, batched=not isinstance(slot.slots, GymnasiumSlots))
 
     async def _join(self, config: Config, spaces: Spaces, slots: int) -> int:

@@ -14,7 +14,7 @@ import threading
 from contextlib import suppress
 from typing import NoReturn
 
-from headrace import rpc, serving
+from headrace import plugins, rpc, serving
 from headrace.config import Config
 from headrace.errors import HeadraceError, exit_now, one_line
 from headrace.services.env_gateway.guard import Watchdog
@@ -28,8 +28,9 @@ _CLOSE_SECONDS = 2.0
 async def supervise(config: Config, share: Share, collector: str, leaving: asyncio.Event) -> None:
     """`host`, in a process of its own."""
     ours, theirs = socket.socketpair()
+    command, imports = plugins.child_python(__name__)
     with theirs:
-        process = await asyncio.create_subprocess_exec(sys.executable, "-m", __name__, stdin=theirs.fileno())
+        process = await asyncio.create_subprocess_exec(*command, stdin=theirs.fileno(), env=os.environ | imports)
     reader, writer = await asyncio.open_connection(sock=ours)
 
     async def pass_on_leaving() -> None:
@@ -42,11 +43,12 @@ async def supervise(config: Config, share: Share, collector: str, leaving: async
         orders = {"config": config.model_dump(mode="json"), "share": dataclasses.asdict(share), "collector": collector}
         writer.write(json.dumps(orders).encode() + b"\n")
         status = await first(process.wait(), pass_on_leaving())
-        if status and not leaving.is_set():
+        await first(leaving.wait(), asyncio.sleep(0.1))  # a signal to the whole group may reach it before us
+        if not leaving.is_set():
             said = b""
             with suppress(OSError, TimeoutError):
                 said = await asyncio.wait_for(reader.readline(), 1)
-            raise HeadraceError(said.decode().strip() or f"an environment's process died with status {status}")
+            raise HeadraceError(said.decode().strip() or f"an environment's process exited with status {status}")
     finally:
         writer.close()
         with suppress(TimeoutError):

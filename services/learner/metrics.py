@@ -36,10 +36,11 @@ class MetricsLog:
 
     async def close(self) -> None:
         await self.flush_board()
-        self._board.close()
+        if self._board:
+            self._board.close()
 
     def _add_to_board(self, rows: list[tuple[float, Mapping[str, Any]]]) -> None:
-        if self._board is None:
+        if rows and self._board is None:
             from tensorboardX import SummaryWriter  # slow to import, so kept off the way to the first update
 
             self._board = SummaryWriter(str(self._run.tensorboard), flush_secs=5)

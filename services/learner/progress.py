@@ -13,6 +13,7 @@ from headrace.episodes import score
 from headrace.v1.buffer_pb2 import Ledger
 from headrace.v1.play_pb2 import Episode
 
+RATES = "steps_per_second", "episodes_per_second", "learner_busy"
 _TOTALS = "updates", "env_steps", "episodes", "skipped_updates", "max_staleness_trained"
 
 

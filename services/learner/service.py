@@ -13,7 +13,7 @@ from headrace.errors import InputError, one_line
 from headrace.run_dir import RunDir
 from headrace.run_feed import RunFeed
 from headrace.services.learner.metrics import MetricsLog
-from headrace.services.learner.progress import Progress
+from headrace.services.learner.progress import RATES, Progress
 from headrace.services.learner.publisher import Publisher
 from headrace.v1 import buffer_pb2 as pb
 from headrace.v1 import learner_pb2, learner_pb2_grpc
@@ -71,13 +71,16 @@ class Learner:
 
     async def _register(self) -> pb.RegisterResponse:
         config, notes = self._config, self._notes
+        shaped = notes
+        if not shaped and config.init_from and not config.env.id:  # or the first stream to call would set them
+            shaped = checkpoints.load_notes(RunDir.checkpoint_of(config.init_from)[1])
         request = pb.RegisterRequest(
             run_id=self._run.id,
             config=config.model_dump_json(),
             batch_items=config.batch_items,
             max_staleness=config.algorithm.max_staleness,
             max_drop_share=config.algorithm.max_drop_share,
-            spaces=notes.spaces.to_proto() if notes else None,
+            spaces=shaped.spaces.to_proto() if shaped else None,
             version=notes.version if notes else None,
             ledger=self._progress.ledger,
         )
@@ -99,6 +102,8 @@ class Learner:
                     await rpc.call(self._buffer.End, pb.EndRequest(epoch=self._epoch))
         if self._loop:
             await self._loop.save()
+        if (earlier := self._run.read_summary()).get("updates") == summary["updates"]:
+            summary |= {key: earlier[key] for key in RATES}  # this launch made no update to measure
         self._run.write_summary(summary)
         await self._metrics.close()
         log.info("stopped: %s", reason)

@@ -50,7 +50,9 @@ def save(folder: Path, state: "Arrays", notes: Notes, keep: int) -> None:
         with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
             checkpointer.save(path, parts, force=True)
     for old in others[: max(0, len(others) - keep + 1)]:
-        shutil.rmtree(old.rename(old.with_suffix(".removed")))
+        old.rename(old.with_suffix(".removed"))  # first, so that half of one is never taken for a checkpoint
+    for unfinished in folder.glob("[0-9]*.*"):  # those, and what an earlier kill left
+        shutil.rmtree(unfinished)
 
 
 def load_notes(path: Path) -> Notes:

@@ -120,9 +120,9 @@ def _serve(options: argparse.Namespace, rest: list[str], launched: float) -> int
             settings["redis_url"] = os.environ.get("HEADRACE_REDIS_URL") or "redis://127.0.0.1:6379"
             settings["namespace"] = options.namespace
         if name == "learner":
-            from headrace import run_dir
+            from headrace import run_setup
 
-            settings["run"], settings["config"] = run_dir.create_or_resume(*_config_arguments(rest), options.resume)
+            settings["run"], settings["config"] = run_setup.create_or_resume(*_config_arguments(rest), options.resume)
             settings["launched"] = options.launched or launched
         serving.run(partial(serve, **settings))
     return 0

@@ -20,7 +20,11 @@ Keys: TypeAlias = dict[str, Any]
 
 MAX_FILE_BYTES = 2**20
 _PRESETS = resources.files("headrace") / "presets"
-_BUILT_IN_SETTINGS = {"ppo": sections.PPO, "appo": sections.PPO}
+ALGORITHMS = {
+    "ppo": ("headrace.algorithms.ppo:PPO", sections.PPO),
+    "appo": ("headrace.algorithms.ppo:APPO", sections.PPO),
+}
+"""The built-in ones, and their settings, which can be checked without importing JAX."""
 
 
 def preset_names() -> list[str]:
@@ -74,7 +78,13 @@ def _tables() -> set[str]:
 
 
 def override(keys: Keys, overrides: Keys) -> Keys:
-    """`keys` with the overrides on top. Any `stop` key among them replaces all the earlier ones."""
+    """`keys` with the overrides on top.
+
+    Any `stop` key among them replaces all the earlier ones, and another algorithm keeps only the settings it has.
+    """
+    if (name := overrides.get("algorithm.name")) and name != keys.get("algorithm.name", "ppo"):
+        known = dict(fields(settings_class(name)))
+        keys = {key: value for key, value in keys.items() if key in known or not key.startswith("algorithm.")}
     if any(key.startswith("stop.") for key in overrides):
         keys = {key: value for key, value in keys.items() if not key.startswith("stop.")}
     return keys | overrides
@@ -107,10 +117,10 @@ def build(keys: Keys) -> Config:
 
 
 def settings_class(name: object) -> type[sections.Algorithm]:
-    if isinstance(name, str) and name in _BUILT_IN_SETTINGS:
-        return _BUILT_IN_SETTINGS[name]
+    if isinstance(name, str) and name in ALGORITHMS:
+        return ALGORITHMS[name][1]
     if not isinstance(name, str) or ":" not in name:
-        raise InputError(f"algorithm.name: unknown algorithm {name!r}: choose ppo, appo, or module:Class")
+        raise InputError(f"algorithm.name: unknown algorithm {name!r}: choose {', '.join(ALGORITHMS)}, or module:Class")
     settings = getattr(plugins.load(name, "algorithm.name"), "Settings", None)
     if not (isinstance(settings, type) and issubclass(settings, sections.Algorithm)):
         raise InputError(f"algorithm.name: {name}.Settings must be a subclass of headrace.config.Algorithm")

@@ -1,6 +1,7 @@
 """Scoring a trained policy in its environment."""
 
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from statistics import pstdev
 from typing import Any
@@ -32,9 +33,10 @@ def evaluate(
         policy.spaces.require_same(slots.spaces)
         for first in range(0, episodes, width):
             tally = FirstEpisodes(width, policy.config.eval.max_steps)
-            observation = slots.reset(envs.seeds(seed, first, width, evaluation=True))
+            observation = envs.blamed(partial(slots.reset, envs.seeds(seed, first, width, evaluation=True)))
             while not tally.complete:
-                tally.add(step := slots.step(policy.act(observation)))
+                step = envs.blamed(partial(slots.step, policy.act(observation))).conformed(slots.spaces)
+                tally.add(step)
                 observation = step.observation
             played += tally.episodes()[: episodes - first]
     spread = pstdev(episode.total_reward for episode in played)

@@ -29,7 +29,9 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 def run(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
     """Runs a service. SIGTERM and SIGINT set the event, which asks it to drain and return."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("headrace").setLevel(os.environ.get("HEADRACE_LOG", "INFO").upper())
+    if (level := os.environ.get("HEADRACE_LOG", "INFO").upper()) not in logging.getLevelNamesMapping():
+        raise InputError("HEADRACE_LOG must be debug, info, warning or error")
+    logging.getLogger("headrace").setLevel(level)
 
     _keep_freed_memory()
 

@@ -5,6 +5,7 @@ import pty
 import signal
 import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -101,12 +102,20 @@ def test_a_dead_service_ends_the_run_with_a_checkpoint(processes, tmp_path):
         ("raise", 0, "ValueError: the gears are stuck"),
         ("raise", 2, "ValueError: the gears are stuck"),
         ("spoil", 0, "reward is not finite"),
-        ("hang", 0, "env.step_timeout"),
-        ("crash", 1, "died with status 7"),
+        ("hang", 0, "env.step_timeout (3 s) to step"),
+        ("stall", 0, "env.step_timeout (3 s) to be made"),
+        ("crash", 1, "exited with status 0"),
     ],
 )
 def test_a_faulty_environment_ends_the_run_with_its_error(tmp_path, fault, workers, message):
-    kwargs = "--env.kwargs.fault", fault, "--env.kwargs.after", 100, "--env.step_timeout", 3 if fault == "hang" else 60
+    kwargs = (
+        "--env.kwargs.fault",
+        fault,
+        "--env.kwargs.after",
+        100,
+        "--env.step_timeout",
+        3 if fault in ("hang", "stall") else 60,
+    )
     done = headrace(
         "train", "ppo", "--env.id", "toy_envs:Aim", *kwargs, "--env.workers", workers, "--run-dir", tmp_path
     )
@@ -157,14 +166,47 @@ def test_an_existing_run_is_never_touched(tmp_path):
     assert contents() == before
 
 
-def test_a_terminal_gets_live_progress(tmp_path):
+def test_a_terminal_gets_live_progress_and_closing_it_saves_a_checkpoint(tmp_path):
     ours, theirs = pty.openpty()
-    command = [*HEADRACE, "train", "cartpole", "--stop.updates", "60", "--run-dir", tmp_path]
-    with subprocess.Popen(command, stdout=theirs, env=ENVIRONMENT | {"TERM": "xterm", "COLUMNS": "120"}):
+    command = [*HEADRACE, *map(str, ENDLESS), "--run-dir", tmp_path]
+    with subprocess.Popen(command, stdout=theirs, env=ENVIRONMENT | {"TERM": "xterm", "COLUMNS": "120"}) as launcher:
+        os.close(theirs)
         screen = b""
-        while b"stopped (updates)" not in screen:
+        while screen.count(b"steps/s") < 2:
             screen += os.read(ours, 4096)
-    os.close(ours)
-    os.close(theirs)
+        os.close(ours)
+        launcher.send_signal(signal.SIGHUP)
     assert b"\x1b[2K" in screen  # a line is erased, and drawn again
-    assert b"steps/s" in screen.partition(b"stopped")[0]
+    assert launcher.returncode == 128 + signal.SIGHUP
+    assert int(RunDir(tmp_path).latest_checkpoint().name) == summary(tmp_path)["updates"]
+
+
+@pytest.mark.slow
+def test_a_closed_pipe_and_files_named_like_modules_do_no_harm(tmp_path):
+    (tmp_path / "queue.py").write_text("raise ImportError")
+    command = [sys.executable, "-P", *HEADRACE[1:], "train", "cartpole", "--stop.updates", "3", "--run-dir", "run"]
+    with subprocess.Popen([*command, "--env.workers", "1"], stdout=subprocess.PIPE, cwd=tmp_path) as launcher:
+        launcher.stdout.close()
+    assert (launcher.returncode, summary(tmp_path / "run")["updates"]) == (0, 3)
+
+
+def test_a_redis_that_is_not_there_is_named(tmp_path):
+    done = headrace(
+        "train", "cartpole", "--run-dir", "run", env={"HEADRACE_REDIS_URL": "unix://:secret@/nowhere"}, cwd=tmp_path
+    )
+    assert_one_line(done, "does not answer")
+    assert "secret" not in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_run_resumes_after_a_refused_resume_and_with_unreadable_redis_data(tmp_path):
+    resume = "train", "--resume", "--run-dir", tmp_path
+    assert headrace("train", "cartpole", "--stop.updates", 6, "--run-dir", tmp_path).returncode == 0
+    first = summary(tmp_path)
+    assert_one_line(headrace(*resume, "--env.kwargs.wheels", 3, "--stop.updates", 9), "wheels")
+    assert headrace(*resume).returncode == 0  # which has nothing left to do
+    assert (summary(tmp_path)["updates"], summary(tmp_path)["steps_per_second"]) == (6, first["steps_per_second"])
+    next((tmp_path / "redis").rglob("*.rdb")).write_text("junk")
+    assert "could not read its data" in headrace(*resume, "--stop.updates", 9).stderr
+    assert summary(tmp_path)["ledger"]["trained"] == 9 * 32

@@ -64,6 +64,16 @@ def test_a_client_wider_than_a_batch_is_split_and_all_that_it_played_is_stored(p
     assert 32 * (ledger["produced"] - ledger["pending"]) <= played.steps <= 32 * ledger["produced"]
 
 
+@pytest.mark.slow
+def test_a_run_that_starts_from_anothers_weights_takes_its_spaces_too(processes, tmp_path):
+    _, address = outside_run(
+        processes, tmp_path, "ppo", "--init_from", ROOT / "tests/stored/format-1", "--network.hidden", 16
+    )
+    with pytest.raises(StatusError, match="wrong spaces"):
+        play("Pendulum-v1", address)
+    assert play("CartPole-v1", address, steps=1).steps == 64
+
+
 @pytest.fixture(scope="module")
 def guarded(shared_processes):
     """The address of a run that has CartPole's spaces, a token, and little patience."""

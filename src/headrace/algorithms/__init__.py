@@ -16,8 +16,6 @@ Metrics: TypeAlias = dict[str, jax.Array]
 DATA = "data"
 """The axis name of the devices that a batch is split over."""
 
-_BUILT_IN = {"ppo": "headrace.algorithms.ppo:PPO", "appo": "headrace.algorithms.ppo:APPO"}
-
 
 class Algorithm(Protocol):
     """Made as `cls(config, spaces)`. `cls.Settings` is the class of `config.algorithm`."""
@@ -41,5 +39,6 @@ def build(config: Config, spaces: Spaces) -> Algorithm:
     # A config that came from the buffer has the algorithm's own keys as loose extras.
     config = configure.build(configure.to_keys(config))
     name = config.algorithm.name
-    algorithm: Algorithm = plugins.load(_BUILT_IN.get(name, name), "algorithm.name")(config, spaces)
+    path = configure.ALGORITHMS[name][0] if name in configure.ALGORITHMS else name
+    algorithm: Algorithm = plugins.load(path, "algorithm.name")(config, spaces)
     return algorithm

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -10,13 +10,14 @@ import numpy as np
 from headrace import plugins
 from headrace.codec import Arrays
 from headrace.envs.gymnasium_slots import GymnasiumSlots
-from headrace.errors import InputError, one_line
+from headrace.errors import HeadraceError, InputError, one_line
 from headrace.spaces import Spaces
 from headrace.step import Step
 
 if TYPE_CHECKING:
     from headrace.config import Env
 
+T = TypeVar("T")
 Factory = Callable[[], gym.Env[Any, Any]]
 
 
@@ -76,6 +77,16 @@ def slots(factory: Factory, count: int, threads: int = 1) -> Slots:
         if mujoco_slots.supports(env):
             return mujoco_slots.MujocoSlots(env, count, threads)
     return GymnasiumSlots(lambda slot: factory() if slot else env, count)
+
+
+def blamed(work: Callable[[], T]) -> T:
+    """Runs an environment's own code, and turns whatever that raises into one line."""
+    try:
+        return work()
+    except HeadraceError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise HeadraceError(f"the environment raised {one_line(error)}") from error
 
 
 def usable_cores() -> int:

@@ -23,7 +23,7 @@ class GymnasiumSlots:
     def __init__(self, make: Callable[[int], gym.Env[Any, Any]], count: int, threaded: bool = False) -> None:
         self._all = range(count)
         self._threads = [ThreadPoolExecutor(1) for _ in self._all] if threaded else []
-        self._envs = [self._each(make, [slot])[0] for slot in self._all]
+        self._envs = self._each(make, self._all)
         self.spaces = Spaces(self._envs[0].observation_space, self._envs[0].action_space)
 
     def _each(self, work: Callable[[int], Any], slots: Iterable[int]) -> list[Any]:

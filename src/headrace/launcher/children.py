@@ -15,6 +15,7 @@ from headrace.errors import PREFIX, HeadraceError, InputError
 
 # Leads the children's process group. Its input ends when we do, however that happens.
 _GUARD = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"; kill -s KILL 0'
+_SECRETS = "HEADRACE_REDIS_URL", "HEADRACE_TOKEN"  # only a child that needs one is given it
 
 
 @dataclass
@@ -74,7 +75,7 @@ class Children:
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
-                env={**os.environ, **environment},
+                env={name: value for name, value in os.environ.items() if name not in _SECRETS} | dict(environment),
                 process_group=self._guard.pid,
             )
         self.all.append(child := Child(name, process, log, start))

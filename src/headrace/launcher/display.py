@@ -1,8 +1,11 @@
 """A run's progress, read from its metrics: live in a terminal, and as plain lines anywhere else."""
 
 import json
+import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from headrace.config import Config
@@ -35,7 +38,7 @@ class Display:
         if sys.stdout.isatty() and not self._quiet:
             from rich import progress
 
-            text = progress.TextColumn("{task.description}", markup=False, table_column=None)
+            text = progress.TextColumn("{task.description}", markup=False)
             self._bar = progress.Progress(progress.BarColumn(12), text, auto_refresh=False, transient=True)
             waiting = "starting" if self._config.env.count else "waiting for outside environments"
             self._task = self._bar.add_task(waiting, total=None)
@@ -43,14 +46,26 @@ class Display:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bar:
-            self._bar.stop()
+        if bar := self._bar:
+            with self._writing():
+                bar.stop()
+            self._bar = None
 
     def say(self, text: str) -> None:
-        if self._bar:
-            self._bar.console.print(text, markup=False, highlight=False, soft_wrap=True)
-        elif not self._quiet:
-            print(text, flush=True)
+        with self._writing():
+            if self._bar:
+                self._bar.console.print(text, markup=False, highlight=False, soft_wrap=True)
+            elif not self._quiet:
+                print(text, flush=True)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A closed terminal or pipe must not cost the run its checkpoint, so output just ends."""
+        try:
+            yield
+        except OSError:
+            with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+                os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
     def refresh(self) -> None:
         before = self.latest
@@ -65,7 +80,9 @@ class Display:
             limits = self._config.stop.model_dump(exclude_none=True, exclude={"mean_return"})
             done = max((self.latest[key] / limit for key, limit in limits.items()), default=0)
             total = 1 if limits else None
-            self._bar.update(self._task, description=describe(self.latest), completed=done, total=total, refresh=True)
+            self._bar.update(self._task, description=describe(self.latest), completed=done, total=total)
+            with self._writing():
+                self._bar.refresh()
         elif time.monotonic() - self._printed >= _LINE_SECONDS:
             self._printed = time.monotonic()
             self.say(describe(self.latest))

@@ -3,74 +3,61 @@
 import importlib.util
 import os
 import socket
-import sys
 
+from headrace import plugins
 from headrace.config import Config
-from headrace.launcher import children, redis_server
+from headrace.launcher import children
 from headrace.launcher.children import Child, Children
+from headrace.launcher.redis_server import RunRedis
 from headrace.run_dir import RunDir
 
 
 class Ring:
     """Everything listens on a socket in a private folder, but for a gateway that is given a loopback port."""
 
-    def __init__(self, family: Children, run: RunDir, config: Config, launched: float) -> None:
-        self._family, local = family, config.local
-        self._redis_socket = family.sockets / "redis"
-        self._redis: list[Child] = []
-        # The URL may hold a password, so it travels in the environment, and not on a command line.
-        if not (url := os.environ.get("HEADRACE_REDIS_URL")):
-            run.redis.mkdir(exist_ok=True)
-            self._redis = [family.start("redis", redis_server.command(self._redis_socket, run.redis))]
-            url = f"unix://{self._redis_socket}"
-
-        gateways, collectors = (
-            self._addresses("gateway", local.gateways),
-            self._addresses("collector", local.collectors),
-        )
-        buffers, (learner,) = self._addresses("buffer", local.buffers), self._addresses("learner", 1)
+    def __init__(self, family: Children, run: RunDir, config: Config, launched: float, resumed: bool) -> None:
+        self._family, self.children, local = family, family.all, config.local
+        self._redis = RunRedis(family, run, resumed)
+        gateways = self._addresses("gateway", local.gateways)
         if local.port or not config.env.count:
-            gateways["gateway" if local.gateways == 1 else "gateway-1"] = f"127.0.0.1:{local.port or _free_port()}"
-        self.gateway = next(iter(gateways.values()))
-        to_buffers, to_learner = ["--buffer", _target(buffers)], f"unix:{family.sockets / learner}"
+            gateways[0] = f"127.0.0.1:{local.port or _free_port()}"
+        self.gateway = gateways[0]
+        collectors, buffers = self._addresses("collector", local.collectors), self._addresses("buffer", local.buffers)
+        learners, to_buffers = self._addresses("learner", 1), ["--buffer", _target(buffers)]
 
-        # Collectors may share a GPU with the learner, but a TPU has room for one process.
-        has_tpu = importlib.util.find_spec("libtpu")
-        sharing = {"JAX_PLATFORMS": "cpu"} if has_tpu else {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        # Services and runs may share a GPU if none takes all its memory. A TPU has room for one process.
+        gpu = {"XLA_PYTHON_CLIENT_PREALLOCATE": os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "false")}
+        tpu = {"JAX_PLATFORMS": "cpu"} if importlib.util.find_spec("libtpu") else {}
+        token = {"HEADRACE_TOKEN": os.environ.get("HEADRACE_TOKEN", "")}
         resume = ["--run-dir", str(run.path.absolute()), "--resume", "--launched", str(launched)]
-        (self.learner,) = self._serve("learner", {learner: to_learner}, [*to_buffers, *resume], {})
-        self._collectors = self._serve(
-            "collector", collectors, [*to_buffers, "--learner", to_learner], sharing
-        )
-        self._buffers = self._serve("buffer", buffers, ["--namespace", run.id], {"HEADRACE_REDIS_URL": url})
-        self._gateways = self._serve("gateway", gateways, [*to_buffers, "--collector", _target(collectors)], {})
+        (self.learner,) = self._serve("learner", learners, [*to_buffers, *resume], gpu)
+        self._collectors = self._serve("collector", collectors, [*to_buffers, "--learner", *learners], gpu | tpu)
+        self._buffers = self._serve("buffer", buffers, ["--namespace", run.id], {"HEADRACE_REDIS_URL": self._redis.url})
+        self._gateways = self._serve("gateway", gateways, [*to_buffers, "--collector", _target(collectors)], token)
 
     def stop(self, seconds: float) -> None:
         """Stops what is left, each tier before the one that it writes to. Streams get `seconds` to finish."""
         children.stop([*self._gateways, *self._collectors], seconds)
         children.stop(self._buffers, 2)
-        if self._redis and self._redis[0].running:
-            redis_server.compact(self._redis_socket)
-            children.stop(self._redis, 5)
+        self._redis.stop()
 
-    def _addresses(self, service: str, count: int) -> dict[str, str]:
-        names = [service] if count == 1 else [f"{service}-{number + 1}" for number in range(count)]
-        return {name: f"unix:{self._family.sockets / name}" for name in names}
+    def _addresses(self, service: str, count: int) -> list[str]:
+        return [f"unix:{self._family.sockets / name}" for name in _names(service, count)]
 
-    def _serve(
-        self, service: str, addresses: dict[str, str], flags: list[str], environment: dict[str, str]
-    ) -> list[Child]:
-        # Children import what we can: the user's environment may be a module beside their script.
-        environment = {
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            "PYTHONUNBUFFERED": "1",
-        } | environment
-        command = [sys.executable, "-m", "headrace", "serve", service, *flags, "--listen"]
-        return [self._family.start(name, [*command, address], environment) for name, address in addresses.items()]
+    def _serve(self, service: str, addresses: list[str], flags: list[str], variables: dict[str, str]) -> list[Child]:
+        command, imports = plugins.child_python("headrace")
+        return [
+            self._family.start(name, [*command, "serve", service, *flags, "--listen", address], imports | variables)
+            for name, address in zip(_names(service, len(addresses)), addresses, strict=True)
+        ]
 
 
-def _target(addresses: dict[str, str]) -> str:
-    return "unix:" + ",".join(address.removeprefix("unix:") for address in addresses.values())
+def _names(service: str, count: int) -> list[str]:
+    return [service] if count == 1 else [f"{service}-{number + 1}" for number in range(count)]
+
+
+def _target(addresses: list[str]) -> str:
+    return "unix:" + ",".join(address.removeprefix("unix:") for address in addresses)
 
 
 def _free_port() -> int:

@@ -2,7 +2,6 @@
 
 import fcntl
 import importlib.util
-import json
 import signal
 import threading
 import time
@@ -12,8 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from headrace import configure, run_dir
-from headrace.config import Config
+from headrace import configure, run_setup
 from headrace.errors import HeadraceError, InputError, needs_extra
 from headrace.launcher import children
 from headrace.launcher.children import Children
@@ -74,63 +72,77 @@ def launch(
             if not importlib.util.find_spec(module):
                 raise ModuleNotFoundError(name=module)
     if resume:
-        run = run_dir.locate(source, overrides)
-        before, config = run.config(), run_dir.resumed_config(run, source, overrides)
+        run = run_setup.locate(source, overrides)
+        run.read_manifest()
     else:
-        before, (run, config) = None, run_dir.create(source, overrides)
+        run, config = run_setup.create(source, overrides)
 
-    with run.manifest.open() as lock, _signals() as signals, Display(run, config, quiet) as display:
+    with run.manifest.open() as lock, _signals() as signals:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"the run in {run.path} is still going") from None
-        run.write_config(config)
+        before = {path: path.read_bytes() for path in (run.manifest, run.config_file, run.summary) if path.exists()}
+        earlier = run.read_summary()
+        if resume:
+            config = run_setup.resume(run, source, overrides)
+        display = Display(run, config, quiet)
+
+        def outcome() -> dict[str, Any]:
+            """The learner's summary or, if it did not live to write one, what is known without it."""
+            if (summary := run.read_summary()) != earlier:
+                return summary
+            return (earlier or _bare_summary(launched)) | (display.latest or {}) | {"stop_reason": "interrupted"}
+
         try:
-            with Children(run.logs, [lock.fileno()]) as family:
-                _supervise(family, run, config, launched, display, signals)
+            with display, Children(run.logs, [lock.fileno()]) as family:
+                _supervise(Ring(family, run, config, launched, resume), run, display, signals)
         except HeadraceError as error:
             if display.latest or not isinstance(error, InputError):
-                _book_failure(run, launched, display.latest, error)
-            elif before:
-                run.write_config(before)
+                run.write_summary(outcome() | {"stop_reason": "failed", "error": str(error)})
+            elif resume:  # refused before any update, so the run is left as it was found
+                for path, contents in before.items():
+                    path.write_bytes(contents)
             else:
                 run.discard()
             raise
         finally:
             run.gateway.unlink(missing_ok=True)
-        summary = _summary_since(run, launched) or _bare_summary("interrupted", launched)
+        run.write_summary(summary := outcome())
         display.say(f"stopped ({summary['stop_reason']}): {describe(summary)}")
     return Result(run.path, summary), signals[0] if signals else None
 
 
-def _supervise(
-    family: Children, run: RunDir, config: Config, launched: float, display: Display, signals: list[int]
-) -> None:
+def _supervise(ring: Ring, run: RunDir, display: Display, signals: list[int]) -> None:
     """Returns when the learner has finished. If any child fails, the learner still saves a checkpoint."""
-    ring = Ring(family, run, config, launched)
     run.gateway.write_text(ring.gateway + "\n")
     display.say(f"training in {run.path}")
     if not ring.gateway.startswith("unix:"):
         display.say(f"outside environments can connect to {ring.gateway}")
-    while not signals and all(child.running for child in family.all):
+    while not signals and all(child.running for child in ring.children):
         time.sleep(_POLL_SECONDS)
         display.refresh()
 
     finished = ring.learner.process.returncode == 0
-    failed = None if finished else next((child for child in family.all if not child.running), None)
-    if signals:
-        display.say("saving a checkpoint (Ctrl-C again to quit without it)")
+    failed = None if finished else next((child for child in ring.children if not child.running), None)
     deadline = time.monotonic() + _CHECKPOINT_SECONDS
     children.stop([ring.learner], 0)
-    while ring.learner.running and len(signals) < 2 and time.monotonic() < deadline:
+    if signals:
+        display.say("saving a checkpoint (Ctrl-C again to quit without it)")
+    while ring.learner.running and not _insisted(signals) and time.monotonic() < deadline:
         time.sleep(0.01)
     display.refresh()
-    if len(signals) < 2:
+    if not _insisted(signals):
         ring.stop(10 if finished else 1)
     if not failed and (ring.learner.process.returncode or 0) > 0:
         failed = ring.learner
     if failed:
         raise failed.failure()
+
+
+def _insisted(signals: list[int]) -> bool:
+    """Only a second Ctrl-C counts: a closing terminal, or a job's end, may send several other signals."""
+    return signals.count(signal.SIGINT) > 1
 
 
 @contextmanager
@@ -148,20 +160,8 @@ def _signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _summary_since(run: RunDir, launched: float) -> dict[str, Any] | None:
-    """The summary, if this launch wrote it."""
-    if not run.summary.exists() or run.summary.stat().st_mtime < launched:
-        return None
-    return dict(json.loads(run.summary.read_text()))
-
-
-def _bare_summary(reason: str, launched: float) -> dict[str, Any]:
+def _bare_summary(launched: float) -> dict[str, Any]:
     counts = "env_steps", "episodes", "updates", "max_staleness_trained", "compilations_after_warm_up"
     zeros = dict.fromkeys((*counts, "steps_per_second", "episodes_per_second", "learner_busy"), 0)
     ledger = {"produced": 0, "trained": 0, "pending": 0, "dropped": {}}
-    return {"stop_reason": reason, "seconds": time.time() - launched, "mean_return": None, "ledger": ledger} | zeros
-
-
-def _book_failure(run: RunDir, launched: float, latest: dict[str, Any] | None, error: HeadraceError) -> None:
-    known = _summary_since(run, launched) or _bare_summary("failed", launched) | (latest or {})
-    run.write_summary(known | {"stop_reason": "failed", "error": str(error)})
+    return {"seconds": time.time() - launched, "mean_return": None, "ledger": ledger} | zeros

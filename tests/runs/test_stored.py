@@ -1,0 +1,19 @@
+"""Runs that released versions wrote must still open."""
+
+import shutil
+
+import pytest
+from harness import ROOT, assert_balanced, summary
+
+import headrace
+
+
+@pytest.mark.parametrize("stored", sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name)
+def test_a_stored_run_scores_and_resumes(stored, tmp_path):
+    run, before = shutil.copytree(stored, tmp_path / "run"), summary(stored)
+    assert headrace.evaluate(run, episodes=5)["mean_return"] > 400
+    after = headrace.train(resume=True, quiet=True, run_dir=run, stop={"updates": before["updates"] + 1}).summary
+    assert after["env_steps"] == before["env_steps"] + 1024
+    assert after["mean_return"] > 200
+    assert after["ledger"]["trained"] == before["ledger"]["trained"] + 32
+    assert_balanced(after["ledger"])
