@@ -50,7 +50,7 @@ def _keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
         mallopt(-4, 0)  # M_MMAP_MAX
-        mallopt(-8, 1)  # M_ARENA_MAX: other arenas give their memory back whatever the threshold
+        mallopt(-2, 2**26)  # M_TOP_PAD, which is what keeps the heaps of other threads
 
 
 def is_private(address: str) -> bool:
