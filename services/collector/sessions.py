@@ -49,7 +49,7 @@ class Term:
 
 
 class Session:
-    """Each method ends by raising `Dismissed`, or `Left` if the environment goes first."""
+    """Its methods raise `Dismissed` to end the stream, and `Left` if the environment goes first."""
 
     def __init__(self, remote: Remote, term: Term) -> None:
         self._remote, self._term = remote, term
@@ -62,9 +62,8 @@ class Session:
         """Turns steps into items: wait for a lease, play a segment, put it, and again."""
         remote, opened = self._remote, time.monotonic()
         lockstep = self._term.config.lockstep and remote.placement.role == ROLE_HOSTED
-        with leases.producer(
-            remote.slots, f"slots {self._first_slot}-{self._first_slot + remote.slots - 1}"
-        ) as producer:
+        name = f"slots {self._first_slot}-{self._first_slot + remote.slots - 1}"
+        with leases.producer(remote.slots, name) as producer:
             try:
                 while lockstep or time.monotonic() - opened < _STREAM_SECONDS:
                     lease = producer.ask()

@@ -2,12 +2,13 @@
 
 import asyncio
 import ctypes
+import gc
 import ipaddress
 import logging
 import os
 import platform
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeAlias
 
@@ -19,14 +20,16 @@ from grpc_reflection.v1alpha import reflection
 
 from headrace import rpc
 from headrace.errors import InputError
+from headrace.waiting import first
 
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 10.0  # leaves room within the 15 s that a preempted machine gets
+_TIDY_SECONDS = 60.0
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 
-def run(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
+def run(main: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> None:
     """Runs a service. SIGTERM and SIGINT set the event, which asks it to drain and return."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     if (level := os.environ.get("HEADRACE_LOG", "INFO").upper()) not in logging.getLevelNamesMapping():
@@ -39,7 +42,7 @@ def run(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
         draining = asyncio.Event()
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, draining.set)
-        await main(draining)
+        await first(main(draining), _tidy_memory())
 
     uvloop.run(with_signals())
 
@@ -51,6 +54,17 @@ def _keep_freed_memory() -> None:
         mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
         mallopt(-4, 0)  # M_MMAP_MAX
         mallopt(-2, 2**26)  # M_TOP_PAD, which is what keeps the heaps of other threads
+
+
+async def _tidy_memory() -> None:
+    """Now and then, gives back what piles up because we collect rarely and keep freed memory."""
+    while True:
+        await asyncio.sleep(_TIDY_SECONDS)
+        gc.collect()
+        if not gc.get_freeze_count():
+            gc.freeze()  # what start-up made is there for good, so later collections need not look at it
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_private(address: str) -> bool:
