@@ -6,6 +6,7 @@ import reprlib
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from headrace.agents import checks
@@ -17,6 +18,9 @@ from headrace.chat import SCORED, Ending, Message, OutOfContext, Reply, Status, 
 Ask: TypeAlias = Callable[[list[Message], list[ToolSchema]], Awaitable[Reply]]
 
 MAX_DETAIL = 8000
+
+restart_clock: ContextVar[Callable[[], None]] = ContextVar("restart_clock", default=lambda: None)
+"""Gives the running call its whole `step_timeout` again, for an environment that is queueing and not stuck."""
 
 _MAKING, _CLOSING = "environment constructor", "close"
 _running: set[asyncio.Task[None]] = set()
@@ -64,7 +68,7 @@ class _Episode:
     def __init__(self, ask: Ask, step_timeout: float) -> None:
         self.ask, self.step_timeout = ask, step_timeout
         self.environment: Any = None
-        self.doing, self.deadline = _MAKING, time.monotonic() + step_timeout
+        self.begin(_MAKING)
         self.stopped = False
         self.action: Any = None
         self.checked: list[Message] = []
@@ -107,9 +111,12 @@ class _Episode:
                 return "done"
         return "out_of_turns"
 
+    def begin(self, what: str) -> None:
+        self.doing, self.deadline = what, time.monotonic() + self.step_timeout
+
     async def call(self, what: str, function: Callable[..., Any], *arguments: Any) -> Any:
         if not self.stopped:
-            self.doing, self.deadline = what, time.monotonic() + self.step_timeout
+            self.begin(what)
             result = await call(what, function, *arguments)
         if self.stopped:  # the function may have swallowed its cancellation
             raise asyncio.CancelledError
@@ -128,6 +135,7 @@ class _Episode:
         return [{"role": "system", "content": system}, *messages]
 
     async def live(self, play: Awaitable[Status]) -> None:
+        restart_clock.set(lambda: self.begin(self.doing))
         try:
             self.end(Ending(await play, self.reward, self.success))
         except Fault as fault:
@@ -142,7 +150,7 @@ class _Episode:
     async def close(self) -> None:
         if self.doing == _CLOSING:
             return
-        self.doing, self.deadline = _CLOSING, time.monotonic() + self.step_timeout
+        self.begin(_CLOSING)
         try:
             if close := _attribute(self.environment, "close", None):
                 await call(_CLOSING, close)
@@ -164,7 +172,7 @@ class _Episode:
         life.cancel()
         await asyncio.wait([life], timeout=2 * GRACE_SECONDS)
         if self.doing != _CLOSING:  # stuck in a call that ignores cancellation
-            self.deadline = math.inf
+            self.begin(self.doing)
             life = _start(self.close())
         await self.watch(life)
         life.cancel()

@@ -19,6 +19,7 @@ class Environment(Protocol):
     """One episode's world, made as `cls(task, **env.kwargs)`.
 
     It may also have `close()`, which always runs, and `tools`, a list of `ToolSchema` that is read after `reset`.
+    Its class may have a static or class method `preflight()`, which raises at the start of a run that cannot work.
     """
 
     def reset(self) -> Any:

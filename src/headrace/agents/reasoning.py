@@ -1,15 +1,28 @@
 """Tasks and verifiers from reasoning-gym."""
 
 import difflib
+import inspect
 import json
+import re
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from headrace.chat import Task
 from headrace.errors import InputError, needs_extra, one_line
 
 PREFIX = "reasoning-gym:"
+
+_EVALUATES = re.compile(r"\b(eval|parse_expr|sympify)\(answer")
+_FORMULA = re.compile(
+    r"""(?:
+        (?:a?(?:sin|cos|tan)h?|exp|log|ln|sqrt|pi|[A-Z]+|[a-z_])(?![A-Za-z_])  # no name that reaches a builtin
+      | \d*\.\d+ | \d+                                                        # no attribute
+      | \*\*\s*(?!\d{3}|\d+\s*\*\*)                                           # no huge power
+      | \*(?!\*) | [-+/^()\[\],\s]                                            # no string
+    )*+""",
+    re.ASCII | re.VERBOSE,
+)
 
 
 class Puzzles:
@@ -23,11 +36,13 @@ class Puzzles:
         if name not in factory.DATASETS:
             nearest = ", ".join(difflib.get_close_matches(name, factory.DATASETS, cutoff=0))
             raise InputError(f"{key}: reasoning-gym has no {name!r}; the nearest are {nearest}")
+        self._create = partial(factory.create_dataset, name, **{"seed": 0, **kwargs})
         try:
-            self._dataset = factory.create_dataset(name, **{"seed": 0, **kwargs})
+            self._dataset = self._create()
         except Exception as error:
             raise InputError(f"tasks.kwargs: {source} refuses them: {one_line(error)}") from error
-        self.entry = lru_cache(maxsize=4096)(self._dataset.__getitem__)
+        self._evaluates = bool(_EVALUATES.search(inspect.getsource(self._dataset.score_answer)))
+        self.entry = lru_cache(maxsize=4096)(self._entry)
         """The verifier needs an entry as it was made, which JSON cannot always hold."""
 
     def __call__(self, seed: int) -> Task:
@@ -35,7 +50,17 @@ class Puzzles:
         answer = json.loads(json.dumps(entry["answer"], default=str))
         return {"prompt": entry["question"], "answer": answer, "source": self._source}
 
+    def _entry(self, seed: int) -> Any:
+        try:
+            return self._dataset[seed]
+        except IndexError:  # a few datasets are finite
+            return self._create(seed=seed, size=1)[0]
+
     def score(self, entry: dict[str, Any], text: str) -> tuple[float, bool]:
         _, opened, rest = text.rpartition("<answer>")
-        reward = float(self._dataset.score_answer((rest.partition("</answer>")[0] if opened else text).strip(), entry))
+        answer = (rest.partition("</answer>")[0] if opened else text).strip()
+        # Some verifiers run the answer as Python, in this process, so they are shown nothing but a formula.
+        if self._evaluates and not _FORMULA.fullmatch(answer):
+            return 0.0, False
+        reward = float(self._dataset.score_answer(answer, entry))
         return reward, reward >= 1

@@ -59,7 +59,7 @@ def _table(source: Iterable[str], suffix: str) -> Rows:
                     header = _header(cells)
             start = reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(f"line {start}: {error}: check its quotes") from None
+        raise ValueError(f"line {start}: {error}: check its quotes, and that the header comes first") from None
 
 
 def _header(cells: list[str]) -> list[str]:
@@ -71,7 +71,7 @@ def _header(cells: list[str]) -> list[str]:
 
 
 def _record(header: list[str], cells: list[str]) -> dict[str, str]:
-    if len(cells) < len("\0".join(header).rstrip("\0").split("\0")) or any(map(str.strip, cells[len(header) :])):
+    if any(header[len(cells) :]) or any(map(str.strip, cells[len(header) :])):
         raise csv.Error(f"it has {len(cells)} cells, but the header has {len(header)}")
     return {name: cell for name, cell in zip(header, cells, strict=False) if name}
 

@@ -139,7 +139,7 @@ class Tasks:
         if not isinstance(row, dict):
             raise ValueError(f"a task must be an object with named columns, not {type(row).__name__}")
         settings, env = self._config.tasks, self._config.env
-        posed = env.id in (None, "task", "tools") and env.count > 0
+        posed = env.id in (None, "task", "tools") and bool(env.count or self._config.eval.every_steps)
         compared = env.reward in ("exact", "number") or (posed and env.reward is None and not self._verified(row))
         task = dict(row)
         _rename(task, "prompt", settings.prompt_key, PROMPT_KEYS, posed)

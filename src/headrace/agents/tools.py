@@ -72,7 +72,7 @@ def _describe(function: Callable[..., Any], method: bool) -> tuple[ToolSchema, C
     named = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
     collect.__signature__ = inspect.Signature(named)  # type: ignore[attr-defined]
     collect.__annotations__ = typing.get_type_hints(function, include_extras=True)
-    adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(collect)
+    adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(typing.cast(Any, collect))
 
     def validate(arguments: str) -> dict[str, Any]:
         try:

@@ -110,7 +110,12 @@ def _do(job: Callable[[], Any], finished: asyncio.Future[Any]) -> None:
     except BaseException as error:
         outcome = None, error
     with suppress(RuntimeError):  # the loop has closed
-        finished.get_loop().call_soon_threadsafe(lambda: finished.done() or finished.set_result(outcome))
+        finished.get_loop().call_soon_threadsafe(_deliver, finished, outcome)
+
+
+def _deliver(finished: asyncio.Future[Any], outcome: Any) -> None:
+    if not finished.cancelled():
+        finished.set_result(outcome)
 
 
 _idle: list[_Worker] = []

@@ -16,7 +16,7 @@ from headrace.agents.episode import Ask, run_episode
 from headrace.agents.protocols import Agent, Environment
 from headrace.agents.tasks import Tasks
 from headrace.agents.tools import from_function
-from headrace.agents.user_code import on_thread
+from headrace.agents.user_code import Fault, call, on_thread
 from headrace.chat import Ending, Task
 from headrace.errors import HeadraceError, InputError, one_line
 
@@ -96,8 +96,11 @@ async def _environment(env: "TextEnv", tasks: Tasks, stack: AsyncExitStack) -> C
     elif tasks.verifier and "reward" in inspect.signature(factory).parameters:
         given["reward"] = tasks.verifier
     make = _bound("env.kwargs", factory, 1, {**env.kwargs, **given})
-    if check := getattr(factory, "check", None):
-        await check()
+    if preflight := getattr(factory, "preflight", None):
+        try:
+            await call("preflight", preflight)
+        except Fault as fault:
+            raise InputError(f"env.id: {one_line(fault.__cause__ or fault)}") from fault
     return make
 
 
@@ -116,11 +119,15 @@ async def _tools(env: "TextEnv", stack: AsyncExitStack) -> list[Any]:
     tools: list[Any] = []
     for name in env.tools:
         if name == "sandbox":
-            from headrace.agents.sandbox import Limits, Sandbox
+            from headrace.agents.boxes import Limits
+            from headrace.agents.sandbox import Sandbox
 
             # A command that runs too long is the model's doing, and must end before the step's time does.
             limits = Limits(seconds=min(Limits.seconds, env.step_timeout / 2))
-            await Sandbox.check()
+            try:
+                await Sandbox.preflight()
+            except HeadraceError as error:
+                raise InputError(f"env.tools: {error}") from None
             tools.append(PerEpisode(partial(Sandbox, limits)))
         elif name.startswith(("mcp:", *_URLS)):
             from headrace.agents import mcp_tools
@@ -162,4 +169,4 @@ def _bound(key: str, function: Any, positional: int, kwargs: Mapping[str, Any]) 
         inspect.signature(function).bind(*[None] * positional, **kwargs)
     except TypeError as error:
         raise InputError(f"{key}: cannot call {getattr(function, '__name__', function)}: {error}") from None
-    return partial(function, **kwargs) if kwargs else function  # type: ignore[no-any-return]
+    return partial(function, **kwargs) if kwargs else function
