@@ -6,13 +6,14 @@
 local FORMAT = '1'
 local LEASE_MS = 6000
 local PRODUCER_SECONDS = 3600
+local MAX_REPORTS = 10000
 
 local prefix = KEYS[1]
 local RUN = prefix .. 'run'              -- hash: settings, epoch, version and the ledger's totals
 local DROPPED = prefix .. 'dropped'      -- hash: reason -> items
 local STALE = prefix .. 'stale'          -- hash: stream -> items dropped as stale
 local COUNTERS = prefix .. 'counters'    -- hash: name -> count
-local TICKETS = prefix .. 'tickets'      -- hash: ticket -> {items, stream}, waiting or leased
+local TICKETS = prefix .. 'tickets'      -- hash: ticket -> {items, stream}, and its number once leased
 local EXPIRY = prefix .. 'expiry'        -- sorted set: ticket by the time at which it lapses
 local LINE = prefix .. 'line'            -- sorted set: waiting ticket by turn
 local LEASES = prefix .. 'leases'        -- sorted set: leased ticket by version
@@ -29,7 +30,7 @@ local BY_VERSION = {leased = prefix .. 'leased', queued = prefix .. 'queued'} --
 local call = redis.call
 local run = {}
 local TOTALS = {'produced', 'trained', 'leased', 'queued', 'in_update'}
-local NUMBERS = {'epoch', 'version', 'next_take', 'batch', 'staleness', 'drop_share', 'ended', unpack(TOTALS)}
+local NUMBERS = {'epoch', 'version', 'next_take', 'batch', 'staleness', 'drop_share', 'ended', 'grants', unpack(TOTALS)}
 for i, value in ipairs(call('HMGET', RUN, unpack(NUMBERS))) do
   run[NUMBERS[i]] = tonumber(value) or 0
 end
@@ -83,6 +84,15 @@ local function ledger()
   return {run.produced, run.trained, run.leased, run.queued, run.in_update, call('HGETALL', DROPPED)}
 end
 
+local function report(episodes, counters)
+  if episodes ~= '' then
+    call('RPUSH', EPISODES, episodes)
+  end
+  for name, count in pairs(cjson.decode(counters)) do
+    call('HINCRBY', COUNTERS, name, count)
+  end
+end
+
 -- Admission ---------------------------------------------------------------------------------------
 
 -- Grants whole leases, in turn, while they fit within (S + 1) B items: one more could not be trained
@@ -91,14 +101,18 @@ local function grant()
   while run.epoch > 0 and run.ended == 0 do
     local ticket = call('ZRANGE', LINE, 0, 0)[1]
     if not ticket then return end
-    local items = record(TICKETS, ticket).items
+    local asked = record(TICKETS, ticket)
+    local items = asked.items
     local pending = run.leased + run.queued + run.in_update
     if pending >= run.batch and pending + items > (run.staleness + 1) * run.batch then return end
     call('ZREM', LINE, ticket)
     call('ZADD', LEASES, run.version, ticket)
     add('produced', items)
     hold('leased', run.version, items)
-    call('PUBLISH', EVENTS, 'grant ' .. ticket .. '=' .. run.version)
+    asked.number = run.grants
+    add('grants', 1)
+    call('HSET', TICKETS, ticket, cjson.encode(asked))
+    call('PUBLISH', EVENTS, 'grant ' .. ticket .. '=' .. run.version .. ' ' .. asked.number)
   end
 end
 
@@ -214,6 +228,7 @@ function operations.register(id, config, batch, staleness, drop_share, spaces, c
   end
   local fresh = {
     version = run.version, next_take = run.version, epoch = run.epoch + 1, ended = 0, leased = 0, queued = 0,
+    grants = math.max(run.grants, run.produced),
     in_update = 0, batch = tonumber(batch), staleness = tonumber(staleness), drop_share = tonumber(drop_share),
   }
   for field, value in pairs(fresh) do
@@ -247,7 +262,8 @@ function operations.admit(ticket, items, stream)
     call('ZADD', EXPIRY, now + LEASE_MS, ticket)
   end
   grant()
-  return call('ZSCORE', LEASES, ticket)
+  local version = call('ZSCORE', LEASES, ticket)
+  return version and version .. ' ' .. record(TICKETS, ticket).number
 end
 
 function operations.renew(tickets)
@@ -259,9 +275,12 @@ function operations.renew(tickets)
   return held
 end
 
-function operations.release(ticket, unused)
-  call('SET', prefix .. 'released:' .. ticket, 1, 'PX', LEASE_MS)
-  cancel(ticket, unused == '0' and 'abandoned')
+function operations.release(ticket, reason, episodes, counters)
+  if call('SET', prefix .. 'released:' .. ticket, 1, 'NX', 'PX', LEASE_MS) and episodes .. counters ~= '{}' then
+    report(episodes, counters)
+    call('LTRIM', EPISODES, -MAX_REPORTS, -1) -- if every lease is released, no commit ever takes them
+  end
+  cancel(ticket, reason ~= '' and reason)
   grant()
 end
 
@@ -302,12 +321,7 @@ function operations.put(ticket, producer, sequence, version, block, episodes, co
   end
   call('HSET', last_put, 'sequence', sequence, 'stored', stored)
   call('EXPIRE', last_put, PRODUCER_SECONDS)
-  if episodes ~= '' then
-    call('RPUSH', EPISODES, episodes)
-  end
-  for name, count in pairs(cjson.decode(counters)) do
-    call('HINCRBY', COUNTERS, name, count)
-  end
+  report(episodes, counters)
   return stored
 end
 

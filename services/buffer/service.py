@@ -70,8 +70,9 @@ class Buffer(buffer_pb2_grpc.BufferServiceServicer):
     async def Admit(self, request: pb.AdmitRequest) -> pb.AdmitResponse:
         ticket = _name(request.ticket)
         arguments = "admit", ticket, request.items, request.stream
-        version = await self._patiently(self._store.apply_when_possible(f"grant {ticket}", *arguments))
-        return pb.AdmitResponse(version=int(version))
+        granted = await self._patiently(self._store.apply_when_possible(f"grant {ticket}", *arguments))
+        version, number = map(int, granted.split())
+        return pb.AdmitResponse(version=version, number=number)
 
     @_unary
     async def Renew(self, request: pb.RenewRequest) -> pb.RenewResponse:
@@ -80,15 +81,14 @@ class Buffer(buffer_pb2_grpc.BufferServiceServicer):
 
     @_unary
     async def Release(self, request: pb.ReleaseRequest) -> pb.ReleaseResponse:
-        await self._store.apply("release", _name(request.ticket), int(request.unused))
+        reason = "" if request.unused else request.reason or "abandoned"
+        await self._store.apply("release", _name(request.ticket), reason, *_report(request))
         return pb.ReleaseResponse()
 
     @_unary
     async def Put(self, request: pb.PutRequest) -> pb.PutResponse:
         ticket = request.ticket
-        # Serialised messages merge when joined, so a commit's reply is these, one after another.
-        episodes = pb.CommitResponse(episodes=request.episodes).SerializeToString()
-        items = request.version, request.block, episodes, json.dumps(dict(request.counters))
+        items = request.version, request.block, *_report(request)
         stored = await self._store.apply("put", _name(ticket), ticket.producer, ticket.sequence, *items)
         return pb.PutResponse(stored=bool(stored))
 
@@ -119,6 +119,11 @@ class Buffer(buffer_pb2_grpc.BufferServiceServicer):
 
 def _name(ticket: pb.Ticket) -> str:
     return f"{ticket.producer}:{ticket.sequence}"
+
+
+def _report(request: pb.PutRequest | pb.ReleaseRequest) -> tuple[bytes, str]:
+    # Serialised messages merge when joined, so a commit's reply is these, one after another.
+    return pb.CommitResponse(episodes=request.episodes).SerializeToString(), json.dumps(dict(request.counters))
 
 
 def _counts(pairs: list[bytes]) -> dict[str, int]:

@@ -14,16 +14,12 @@ from headrace.codec import Array, Arrays
 from headrace.config import Config
 from headrace.models.actions import GREEDY
 from headrace.models.actor import Actor
+from headrace.services.collector.term import Policy
 from headrace.spaces import Spaces
 
 _MAX_ROWS = 1024
 _LOCKSTEP_ROWS = 64
 _INLINE_SECONDS = 0.002  # quicker inference than this is not worth a trip to another thread
-
-
-class Policy(NamedTuple):
-    version: int
-    weights: list[jax.Array]
 
 
 class Decision(NamedTuple):

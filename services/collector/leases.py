@@ -23,8 +23,7 @@ _PACK_SECONDS = 0.001
 @dataclass(eq=False)
 class Lease:
     ticket: pb.Ticket
-    grant: asyncio.Task[int]
-    """Gives the oldest version that may act under the lease."""
+    grant: asyncio.Task[pb.AdmitResponse]
     begun: bool = False
     used: bool = False
     """A step came back under it."""
@@ -77,7 +76,7 @@ class Leases:
 
 
 class Producer:
-    """One stream's series of leases."""
+    """A series of leases, each of which is put before the next."""
 
     def __init__(self, leases: Leases, items: int, stream: str) -> None:
         self._leases, self._items, self._stream = leases, items, stream
@@ -115,12 +114,13 @@ class Producer:
         """Waits for the latest put, and tells whether its items were stored."""
         return self._last_put is not None and await asyncio.shield(self._last_put)
 
-    def release(self, lease: Lease) -> None:
+    def release(self, lease: Lease, report: pb.ReleaseRequest | None = None) -> None:
         lease.grant.cancel()
         self.open.remove(lease)
         request = pb.ReleaseRequest(ticket=lease.ticket, unused=not lease.used)
+        request.MergeFrom(report or pb.ReleaseRequest())
         self._leases.settle(lease, rpc.call(self._leases.buffer.Release, request))
 
-    async def _admit(self, ticket: pb.Ticket) -> int:
+    async def _admit(self, ticket: pb.Ticket) -> pb.AdmitResponse:
         request = pb.AdmitRequest(ticket=ticket, items=self._items, stream=self._stream)
-        return (await rpc.call(self._leases.buffer.Admit, request)).version
+        return await rpc.call(self._leases.buffer.Admit, request)

@@ -10,13 +10,15 @@ import grpc
 import jax
 
 from headrace import compilation, rpc, serving
-from headrace.config import Config
+from headrace.agent_config import AgentConfig
+from headrace.chat_wire import ChatRemote
+from headrace.configure import RunConfig
 from headrace.play import Left, Remote
 from headrace.run_feed import RunFeed
 from headrace.services.collector import weights
-from headrace.services.collector.engine import Engine
 from headrace.services.collector.leases import Leases
-from headrace.services.collector.sessions import Dismissed, Session, Term
+from headrace.services.collector.sessions import Segments
+from headrace.services.collector.term import Dismissed, Workload
 from headrace.serving import Context, until_draining
 from headrace.v1 import play_pb2 as pb
 from headrace.v1 import play_pb2_grpc
@@ -32,28 +34,32 @@ class Collector(play_pb2_grpc.PlayServiceServicer):
     def __init__(self, buffer: Any, learner: Any, draining: asyncio.Event) -> None:
         self._learner, self._draining = learner, draining
         self.feed, self.leases = RunFeed(), Leases(buffer)
-        self._term: Latest[Term] = Latest()
+        self._workload: Latest[Workload] = Latest()
         self._compilations = compilation.Compilations()
 
-    async def work(self, config: Config) -> None:
+    async def work(self, config: RunConfig) -> None:
         """Readies inference for this config, and keeps its weights fresh."""
-        spaces = await self.feed.spaces()
-        compilation.choose_inference_device(config, spaces)
-        compilation.choose_cpu_threads(config, spaces)
         self._compilations.warm = False
-        term = Term(config, await asyncio.to_thread(Engine, config, spaces))
-        self._compilations.warm = True
+        workload: Workload
+        if isinstance(config, AgentConfig):
+            from headrace.services.collector.groups import Groups  # a control run need not import a tokenizer
+
+            workload = await asyncio.to_thread(Groups, config, self.leases, self._learner, self._counters)
+        else:
+            spaces = await self.feed.spaces()
+            workload = await asyncio.to_thread(Segments, config, spaces, self.leases, self._learner, self._counters)
+        self._compilations.warm, term = True, workload.term
         log.info("inference is compiled, on %s", jax.devices()[0].device_kind)
 
         async def close_on_drain() -> None:
             await self._draining.wait()
             term.closing.set()
 
-        self._term.set(term)
+        self._workload.set(workload)
         try:
-            await together(weights.follow(self._learner, term.engine, term.newest), close_on_drain())
+            await together(weights.follow(self._learner, term.engine, term.newest), close_on_drain(), workload.work())
         finally:
-            self._term.set(None)
+            self._workload.set(None)
             term.over = True
             term.closing.set()
 
@@ -77,17 +83,10 @@ class Collector(play_pb2_grpc.PlayServiceServicer):
             raise Dismissed
 
         run = await first(until_draining(self._draining), self.feed.get())
-        with closing(await Remote.accept(context, run.config.env.step_timeout)) as remote:
-            term = await first(remote.interruption(), end(), until_draining(self._draining), self._term.get())
-            (await self.feed.spaces()).require_same(remote.spaces)
-            term.engine.streams += 1
-            try:
-                if remote.placement.role == pb.ROLE_EVALUATION:
-                    await Session(remote, term).evaluate(self._learner)
-                else:
-                    await Session(remote, term).train(self.leases, self._counters)
-            finally:
-                term.engine.streams -= 1
+        accept = ChatRemote.accept if isinstance(run.config, AgentConfig) else Remote.accept
+        with closing(await accept(context, run.config.env.step_timeout)) as remote:
+            workload = await first(remote.interruption(), end(), until_draining(self._draining), self._workload.get())
+            await workload.serve(remote)
 
     def _counters(self) -> dict[str, int]:
         compilations, self._compilations.count = self._compilations.count, 0

@@ -1,15 +1,12 @@
-"""The collector's loop: what happens on one `Play` stream."""
+"""What happens on one `Play` stream of a control run."""
 
-import asyncio
 import time
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import grpc
 import numpy as np
 
-from headrace import rpc
+from headrace import compilation
 from headrace.config import Config
 from headrace.episodes import FirstEpisodes
 from headrace.models import noise
@@ -17,41 +14,47 @@ from headrace.models.actions import GREEDY
 from headrace.play import Remote
 from headrace.segment import Recorder
 from headrace.services.collector import weights
-from headrace.services.collector.engine import Engine, Policy
+from headrace.services.collector.engine import Engine
 from headrace.services.collector.leases import Lease, Leases, Producer
+from headrace.services.collector.term import STREAM_SECONDS, Dismissed, Term
+from headrace.spaces import Spaces
 from headrace.v1.buffer_pb2 import PutRequest
-from headrace.v1.learner_pb2 import EvaluateRequest
-from headrace.v1.play_pb2 import ROLE_HOSTED, Episode
-from headrace.waiting import Latest, first
+from headrace.v1.play_pb2 import ROLE_EVALUATION, ROLE_HOSTED, Episode
+from headrace.waiting import first
 
 if TYPE_CHECKING:
     from headrace.v1.learner_pb2_grpc import LearnerServiceAsyncStub
 
-# An open stream never moves, so each is asked to reconnect this often, for new collectors to get a share.
-_STREAM_SECONDS = 60.0
 
+class Segments:
+    """A collector's control workload."""
 
-class Dismissed(Exception):
-    """This collector is done with the stream."""
+    def __init__(
+        self, config: Config, spaces: Spaces, leases: Leases, learner: Any, counters: Callable[[], dict[str, int]]
+    ) -> None:
+        """This compiles, so call it in a thread."""
+        compilation.choose_inference_device(config, spaces)
+        compilation.choose_cpu_threads(compilation.is_small(config, spaces))
+        self.term = Term(config, Engine(config, spaces))
+        self._spaces, self._leases, self._learner, self._counters = spaces, leases, learner, counters
 
+    async def work(self) -> None:
+        """Each stream does its own."""
 
-@dataclass
-class Term:
-    """What streams share for as long as the run goes on with one config."""
-
-    config: Config
-    engine: Engine
-    newest: Latest[Policy] = field(default_factory=Latest)
-    over: bool = False
-    """Streams stop at their next step."""
-    closing: asyncio.Event = field(default_factory=asyncio.Event)
-    """Streams stop once their segment is complete."""
+    async def serve(self, remote: Remote) -> None:
+        self._spaces.require_same(remote.spaces)
+        self.term.engine.streams += 1
+        try:
+            if remote.placement.role == ROLE_EVALUATION:
+                await Session(remote, self.term).evaluate(self._learner)
+            else:
+                await Session(remote, self.term).train(self._leases, self._counters)
+        finally:
+            self.term.engine.streams -= 1
 
 
 class Session:
-    """Its methods raise `Dismissed` to end the stream, and `Left` if the environment goes first."""
-
-    def __init__(self, remote: Remote, term: Term) -> None:
+    def __init__(self, remote: Remote, term: Term[Config, Engine]) -> None:
         self._remote, self._term = remote, term
         self._first_slot = remote.placement.first_slot
         slots = self._first_slot + np.arange(remote.slots)
@@ -65,10 +68,10 @@ class Session:
         name = f"slots {self._first_slot}-{self._first_slot + remote.slots - 1}"
         with leases.producer(remote.slots, name) as producer:
             try:
-                while lockstep or time.monotonic() - opened < _STREAM_SECONDS:
+                while lockstep or time.monotonic() - opened < STREAM_SECONDS:
                     lease = producer.ask()
                     if not self._may_start(lease):
-                        await self._pause(self._granted(lease))
+                        await self._pause(self._term.granted(lease))
                     segment = await self._play_segment(producer, lease, ask_ahead=not lockstep)
                     if segment is None:
                         continue
@@ -77,7 +80,9 @@ class Session:
                     self._episodes = []
                     producer.put(lease, request, segment.block)
                     if lockstep and await producer.stored():
-                        await self._pause(self._hold(version + 1))  # or a quick stream would take a slow one's turn
+                        await self._pause(
+                            self._term.hold(version + 1)
+                        )  # or a quick stream would take a slow one's turn
                 raise Dismissed
             except Exception:
                 await producer.stored()  # so that a stream that ends well knows its items to be stored
@@ -86,9 +91,8 @@ class Session:
     async def evaluate(self, learner: "LearnerServiceAsyncStub") -> None:
         """Plays one episode in each slot, with weights that stay the same throughout. Returns if it reported."""
         remote, engine = self._remote, self._term.engine
-        call: Any = learner.Evaluate(wait_for_ready=True)
-        try:
-            policy = await self._pause(weights.receive(call, engine))
+        async with weights.evaluation(learner, engine) as (receiving, episodes):
+            policy = await self._pause(receiving)
             greedy = np.full((remote.slots, engine.noise_width), GREEDY, np.float32)
             tally = FirstEpisodes(remote.slots, self._term.config.eval.max_steps)
             while not tally.complete:
@@ -96,13 +100,7 @@ class Session:
                     raise Dismissed
                 decision = await engine.act(policy, remote.observation, greedy)
                 tally.add(await remote.step(decision.action, ends_segment=True))
-            await call.write(EvaluateRequest(episodes=tally.episodes()))
-            await call.done_writing()
-            await call.code()
-        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            raise rpc.StatusError(grpc.StatusCode.UNAVAILABLE, "lost the learner") from None
-        finally:
-            call.cancel()
+            episodes += tally.episodes()
 
     async def _play_segment(self, producer: Producer, lease: Lease, ask_ahead: bool) -> Recorder | None:
         """None if the lease was dropped meanwhile."""
@@ -130,13 +128,7 @@ class Session:
         policy = self._term.newest.value
         if self._term.closing.is_set() or not lease.grant.done():
             return False
-        return policy is not None and policy.version >= lease.grant.result()
-
-    async def _granted(self, lease: Lease) -> None:
-        await self._hold(await asyncio.shield(lease.grant))
-
-    async def _hold(self, version: int) -> None:
-        await self._term.newest.get(lambda policy: policy.version >= version)
+        return policy is not None and policy.version >= lease.grant.result().version
 
     async def _pause(self, wait: Coroutine[Any, Any, Any]) -> Any:
         async def dismissal() -> None:

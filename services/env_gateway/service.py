@@ -3,14 +3,18 @@
 import asyncio
 import hmac
 import logging
-from contextlib import closing, suppress
+from collections.abc import Awaitable, Sequence
+from contextlib import closing, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpc
 
 from headrace import envs, rpc, segment, serving
+from headrace.agent_config import AgentConfig
+from headrace.chat_wire import ChatRemote
 from headrace.config import Config
+from headrace.configure import RunConfig
 from headrace.envs.gymnasium_slots import GymnasiumSlots
 from headrace.errors import InputError, die
 from headrace.play import Left, Player, Remote
@@ -26,6 +30,10 @@ from headrace.v1.buffer_pb2 import JoinRequest
 from headrace.v1.buffer_pb2_grpc import BufferServiceStub
 from headrace.waiting import Latest, cancel, first, together
 
+if TYPE_CHECKING:
+    from headrace.agents.tasks import Tasks
+    from headrace.services.env_gateway.endpoint import Endpoint
+
 log = logging.getLogger(__name__)
 
 
@@ -37,14 +45,41 @@ class Gateway(play_pb2_grpc.PlayServiceServicer):
         self.feed = RunFeed()
         self.playing: Latest[bool] = Latest()
         self.playing.set(False)
+        self._tasks: Latest[Tasks] = Latest()
+        self.endpoint: Endpoint | None = None
 
-    async def host(self, config: Config) -> None:
+    async def host(self, config: RunConfig) -> None:
         """Hosts the configured environment, if there is one, until the run ends or the gateway drains."""
-        if config.env.id is None:
-            return
+        if isinstance(config, AgentConfig):
+            await self._host_agents(config)
+        elif config.env.id:
+            await self._host_control(config)
+
+    async def _host_agents(self, config: AgentConfig) -> None:
+        from headrace.agents.tasks import Tasks
+        from headrace.agents.world import open_world
+        from headrace.services.env_gateway import agent_hosting
+
+        shares = agent_hosting.plan(config)
+        away, here = (shares, []) if config.env.workers else ([], shares)
+        here += [agent_hosting.evaluation_share(config)] if config.eval.every_steps else []
+        async with open_world(config) if here or away else nullcontext() as world:
+            tasks = world.tasks if world else await asyncio.to_thread(Tasks, config)
+            jobs = [worker.supervise(config, share, self._collector_address, self._draining) for share in away]
+            jobs += [agent_hosting.host(world, share, self.collector, self._draining) for share in here if world]
+            self._tasks.set(tasks)
+            try:
+                await together(
+                    self._play(jobs),
+                    self.endpoint.serve(config, tasks, self.collector) if self.endpoint else asyncio.Future(),
+                )
+            finally:
+                self._tasks.set(None)
+
+    async def _host_control(self, config: Config) -> None:
         spaces, cost = await asyncio.to_thread(self._try_out, config)
         first_slot = await self._join(config, spaces, config.env.count)
-        jobs = []
+        jobs: list[Awaitable[None]] = []
         supervise = partial(worker.supervise, config, collector=self._collector_address, leaving=self._draining)
         if config.env.count:
             shares, in_workers = layout.plan(config, cost, first_slot, envs.usable_cores())
@@ -53,6 +88,9 @@ class Gateway(play_pb2_grpc.PlayServiceServicer):
             jobs += [supervise(share) if in_workers else here(share) for share in shares]
         if config.eval.every_steps:
             jobs.append(supervise(layout.Share(0, [config.eval.episodes], cost.waits, evaluation=True)))
+        await self._play(jobs)
+
+    async def _play(self, jobs: Sequence[Awaitable[None]]) -> None:
         self.playing.set(True)
         try:
             await together(*jobs)
@@ -81,10 +119,25 @@ class Gateway(play_pb2_grpc.PlayServiceServicer):
         async with serving.statuses(context):
             self._authenticate(context)
             # An outside stream must not set the spaces of a run that has an environment of its own.
-            settled = self.feed.get(lambda run: run.spaces or run.config.env.id is None)
+            settled = self.feed.get(
+                lambda run: run.spaces or isinstance(run.config, AgentConfig) or not run.config.env.id
+            )
             config = (await first(settled, until_draining(self._draining))).config
-            with suppress(Left), closing(await Remote.accept(context, config.env.step_timeout)) as remote:
-                await self._relay(config, remote)
+            with suppress(Left):
+                if isinstance(config, AgentConfig):
+                    await self._relay_chat(await ChatRemote.accept(context, config.env.step_timeout))
+                else:
+                    with closing(await Remote.accept(context, config.env.step_timeout)) as remote:
+                        await self._relay(config, remote)
+
+    async def _relay_chat(self, remote: ChatRemote) -> None:
+        from headrace.services.env_gateway.chat_relay import relay
+
+        async def relay_with_tasks() -> None:
+            tasks = await first(until_draining(self._draining), self._tasks.get())
+            await relay(remote, self.collector, tasks, self._draining)
+
+        await first(self.feed.get(lambda run: run.ended), relay_with_tasks())
 
     async def _relay(self, config: Config, remote: Remote) -> None:
         if remote.slots > config.batch_items:
@@ -105,21 +158,32 @@ class Gateway(play_pb2_grpc.PlayServiceServicer):
         finally:
             await cancel(reason)
 
+    def authorised(self, header: str) -> bool:
+        given = header.encode(errors="replace")
+        return self._token is None or hmac.compare_digest(given, f"Bearer {self._token}".encode())
+
     def _authenticate(self, context: Context) -> None:
-        if self._token is None:
-            return
         given = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), "")
-        if not hmac.compare_digest(str(given).encode(), f"Bearer {self._token}".encode()):
+        if not self.authorised(str(given)):
             raise rpc.StatusError(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong: set HEADRACE_TOKEN")
 
 
-async def serve(draining: asyncio.Event, *, listen: str, buffer: str, collector: str, token: str | None) -> None:
-    """Runs a gateway until `draining` is set and its streams have finished their segments."""
-    if token is None and not serving.is_private(listen):
-        raise InputError(f"a gateway on {listen} is open to other machines, so it needs a token: set HEADRACE_TOKEN")
+async def serve(
+    draining: asyncio.Event, *, listen: str, http: str | None, buffer: str, collector: str, token: str | None
+) -> None:
+    """Runs a gateway until `draining` is set and its streams have finished their segments or episodes."""
+    for address in filter(None, [listen, http]):
+        if token is None and not serving.is_private(address):
+            raise InputError(
+                f"a gateway on {address} is open to other machines, so it needs a token: set HEADRACE_TOKEN"
+            )
     async with rpc.channel(buffer) as buffer_channel:
         buffer_stub: Any = BufferServiceStub(buffer_channel)
         gateway = Gateway(buffer_stub, collector, token, draining)
+        if http:
+            from headrace.services.env_gateway.endpoint import Endpoint
+
+            gateway.endpoint = Endpoint(gateway.feed, gateway.authorised, draining)
         add = partial(play_pb2_grpc.add_PlayServiceServicer_to_server, gateway)
 
         async def front() -> None:
@@ -127,10 +191,18 @@ async def serve(draining: asyncio.Event, *, listen: str, buffer: str, collector:
             async with serving.listening(listen, service, add, rpc.OUTSIDE_MESSAGE_BYTES):
                 await draining.wait()
 
+        async def http_front() -> None:
+            if http and gateway.endpoint:
+                await gateway.endpoint.listen(http)
+
         async def hosted_drain() -> None:
             await draining.wait()
             await first(gateway.playing.get(lambda playing: not playing), asyncio.sleep(serving.DRAIN_SECONDS))
 
         async with gateway.collector:
             feed = gateway.feed
-            await first(together(front(), hosted_drain()), feed.follow(buffer_stub), feed.while_running(gateway.host))
+            await first(
+                together(front(), http_front(), hosted_drain()),
+                feed.follow(buffer_stub),
+                feed.while_running(gateway.host),
+            )

@@ -14,8 +14,9 @@ import threading
 from contextlib import suppress
 from typing import NoReturn
 
-from headrace import plugins, rpc, serving
-from headrace.config import Config
+from headrace import configure, plugins, rpc, serving
+from headrace.agent_config import AgentConfig
+from headrace.configure import RunConfig
 from headrace.errors import HeadraceError, exit_now, one_line
 from headrace.services.env_gateway.guard import Watchdog
 from headrace.services.env_gateway.hosting import host
@@ -25,7 +26,7 @@ from headrace.waiting import first
 _CLOSE_SECONDS = 2.0
 
 
-async def supervise(config: Config, share: Share, collector: str, leaving: asyncio.Event) -> None:
+async def supervise(config: RunConfig, share: Share, collector: str, leaving: asyncio.Event) -> None:
     """`host`, in a process of its own."""
     ours, theirs = socket.socketpair()
     command, imports = plugins.child_python(__name__)
@@ -40,7 +41,7 @@ async def supervise(config: Config, share: Share, collector: str, leaving: async
         await asyncio.Future()
 
     try:
-        orders = {"config": config.model_dump(mode="json"), "share": dataclasses.asdict(share), "collector": collector}
+        orders = {"config": config.model_dump_json(), "share": dataclasses.asdict(share), "collector": collector}
         writer.write(json.dumps(orders).encode() + b"\n")
         status = await first(process.wait(), pass_on_leaving())
         await first(leaving.wait(), asyncio.sleep(0.1))  # a signal to the whole group may reach it before us
@@ -59,7 +60,7 @@ async def supervise(config: Config, share: Share, collector: str, leaving: async
 
 def main() -> None:
     orders = json.loads(sys.stdin.readline())
-    config, share = Config.model_validate(orders["config"]), Share(**orders["share"])
+    config, share = configure.from_json(orders["config"]), Share(**orders["share"])
     if share.evaluation:
         os.nice(10)
 
@@ -79,7 +80,14 @@ def main() -> None:
 
         threading.Thread(target=follow_gateway, daemon=True).start()
         async with rpc.channel(orders["collector"]) as collector:
-            await first(host(config, share, collector, leaving, Watchdog(die)), dismissed.wait())
+            if isinstance(config, AgentConfig):
+                from headrace.agents.world import open_world
+                from headrace.services.env_gateway import agent_hosting
+
+                async with open_world(config) as world:
+                    await first(agent_hosting.host(world, share, collector, leaving), dismissed.wait())
+            else:
+                await first(host(config, share, collector, leaving, Watchdog(die)), dismissed.wait())
 
     try:
         serving.run(work)

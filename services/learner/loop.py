@@ -7,18 +7,22 @@ settle    commits it, publishes the weights, and keeps the books
 
 import asyncio
 import logging
+import math
 from collections import defaultdict
 from itertools import count
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from headrace import checkpoints, compilation, rpc, segment, trees
-from headrace.algorithms import Batch, State
-from headrace.config import Config
+from headrace import checkpoints, compilation, rpc, trees
+from headrace.agent_config import AgentConfig
+from headrace.algorithms import State
+from headrace.configure import RunConfig
 from headrace.episodes import score
 from headrace.errors import HeadraceError
 from headrace.run_dir import RunDir
-from headrace.services.learner.device import Device, Outcome, read_metrics, serialise_weights
+from headrace.services.learner import transcripts
+from headrace.services.learner.control_device import ControlDevice
+from headrace.services.learner.device import Device, Outcome, Packed, read_metrics
 from headrace.services.learner.metrics import MetricsLog
 from headrace.services.learner.progress import Progress, Update
 from headrace.services.learner.publisher import Published, Publisher
@@ -36,9 +40,7 @@ _MAX_SKIPS_IN_A_ROW = 20
 
 class _Fed(NamedTuple):
     version: int
-    batch: Batch
-    staleness: int
-    episodes: int
+    packed: Packed
 
 
 class Snapshot(NamedTuple):
@@ -53,8 +55,8 @@ class Loop:
     def __init__(
         self,
         run: RunDir,
-        config: Config,
-        spaces: Spaces,
+        config: RunConfig,
+        spaces: Spaces | None,
         buffer: Any,
         publisher: Publisher,
         progress: Progress,
@@ -66,15 +68,14 @@ class Loop:
         self._unlogged: defaultdict[str, list[float]] = defaultdict(list)
         self._logged = progress.latest
         self._saving = asyncio.Lock()
-        compilation.choose_cpu_threads(config, spaces)
         compilation.use_persistent_cache()
         self.compilations = compilation.Compilations()
 
     async def warm_up(self, version: int) -> None:
         """Publishes the first weights, then compiles the update while the first items are collected."""
-        self._device = device = await asyncio.to_thread(Device, self._config, self._spaces)
+        self._device = device = await asyncio.to_thread(self._make_device)
         state = await asyncio.to_thread(self._first_state)
-        self._publish(state, Published(version, serialise_weights(state)))
+        self._publish(state, Published(version, await asyncio.to_thread(device.serialise_weights, state)))
         await asyncio.to_thread(device.compile, state)
         self.compilations.warm = True
         log.info("the update is compiled, on %s", device.description)
@@ -88,16 +89,17 @@ class Loop:
         async def feed() -> None:
             for version in count(published.version):
                 taken = await rpc.call(self._buffer.Take, pb.TakeRequest(epoch=epoch, version=version))
-                fed.put_nowait(await asyncio.to_thread(self._pack, version, taken))
+                portions = [(portion.block, portion.start, portion.stop) for portion in taken.portions]
+                fed.put_nowait(_Fed(version, await asyncio.to_thread(self._device.pack, portions)))
                 await fed.join()  # so there are two batches on the device at most: one in use, and the next
 
         async def compute(state: State) -> None:
             while True:
-                batch = await fed.get()
+                version, packed = await fed.get()
                 fed.task_done()
-                outcome = await asyncio.to_thread(self._device.update, state, batch.batch)
+                outcome = await asyncio.to_thread(self._device.update, state, packed.batch)
                 state = outcome.state
-                await computed.put((batch._replace(batch={}), outcome))
+                await computed.put((_Fed(version, packed._replace(batch=None)), outcome))
 
         async def settle() -> None:
             skips = 0
@@ -127,6 +129,14 @@ class Loop:
         if self._committed.value:
             await self._save(self._snapshot(), best=None)
 
+    def _make_device(self) -> Device:
+        if isinstance(self._config, AgentConfig):
+            from headrace.services.learner.token_device import TokenDevice  # a control run need not import it
+
+            return TokenDevice(self._config)
+        assert self._spaces
+        return ControlDevice(self._config, self._spaces)
+
     def _first_state(self) -> State:
         if own := self._run.latest_checkpoint():
             return self._device.initial_state(checkpoints.load_state(own), "all")
@@ -135,22 +145,22 @@ class Loop:
             return self._device.initial_state(checkpoints.load_state(other), "weights")
         return self._device.initial_state({}, "none")
 
-    def _pack(self, version: int, taken: pb.TakeResponse) -> _Fed:
-        batch = segment.read_batch([(portion.block, portion.start, portion.stop) for portion in taken.portions])
-        staleness = version - int(batch["version"].min())
-        return _Fed(version, self._device.put(batch), staleness, int(batch["ended"].sum()))
-
     async def _settle(self, epoch: int, fed: _Fed, outcome: Outcome) -> bool:
         """Returns whether the update was skipped."""
-        reading = asyncio.to_thread(lambda: (serialise_weights(outcome.state), read_metrics(outcome.metrics)))
+        reading = asyncio.to_thread(
+            lambda: (self._device.serialise_weights(outcome.state), read_metrics(outcome.metrics))
+        )
         commit = rpc.call(self._buffer.Commit, pb.CommitRequest(epoch=epoch, version=fed.version))
         # Weights go out only after their commit, which a learner that has been replaced cannot make.
         (weights, metrics), reply = await asyncio.gather(reading, commit)
-        skipped = bool(metrics.pop("skipped"))
-        self._progress.add(Update(outcome.seconds, fed.staleness, fed.episodes, skipped), reply.ledger, reply.episodes)
+        skipped, staleness = bool(metrics.pop("skipped")), fed.version - fed.packed.oldest_version
+        self._progress.add(
+            Update(outcome.seconds, staleness, fed.packed.contents, skipped), reply.ledger, reply.episodes
+        )
         self._publish(outcome.state, Published(fed.version + 1, weights))
-        for name, value in (metrics | {"staleness": fed.staleness}).items():
-            self._unlogged[name].append(value)
+        transcripts.write(self._run, self._progress.totals["updates"], reply.episodes)
+        for name, value in (metrics | {"staleness": staleness}).items():
+            self._unlogged[name] += [] if math.isnan(value) else [value]
         if self._progress.latest.time - self._logged.time >= _ROW_SECONDS:
             self._write_row()
         return skipped
@@ -161,7 +171,7 @@ class Loop:
 
     def _write_row(self) -> None:
         if self._unlogged:
-            means = {name: fmean(values) for name, values in self._unlogged.items()}
+            means = {name: fmean(values) if values else None for name, values in self._unlogged.items()}
             self._metrics.write(self._progress.report(self._logged) | means)
             self._unlogged.clear()
             self._logged = self._progress.latest
@@ -203,6 +213,9 @@ class Loop:
             snapshot, steps = self._snapshot(), totals["env_steps"]
             due = (steps // every_steps + 1) * every_steps
             scores = score(await self._publisher.evaluate(snapshot.published))
+            if not scores:
+                log.warning("no episode of the evaluation could be scored")
+                continue
             self._metrics.write({"env_steps": steps, "updates": snapshot.progress["updates"], "eval": scores})
             if scores["mean_return"] > best:
                 best = scores["mean_return"]

@@ -45,6 +45,7 @@ class MetricsLog:
 
             self._board = SummaryWriter(str(self._run.tensorboard), flush_secs=5)
         for when, row in rows:
-            for name, value in configure.flatten(row).items():
+            curves = {name: value for name, value in row.items() if name != "unscored_by_cause"}
+            for name, value in configure.flatten(curves).items():
                 if isinstance(value, int | float):
                     self._board.add_scalar(name.replace(".", "/"), value, row["env_steps"], when)

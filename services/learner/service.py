@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace import checkpoints, rpc, serving
 from headrace.config import Config
+from headrace.configure import RunConfig
 from headrace.errors import InputError, one_line
 from headrace.run_dir import RunDir
 from headrace.run_feed import RunFeed
@@ -28,7 +29,7 @@ _LAST_CALLS_SECONDS = 3.0
 
 
 class Learner:
-    def __init__(self, run: RunDir, config: Config, buffer: Any, launched: float) -> None:
+    def __init__(self, run: RunDir, config: RunConfig, buffer: Any, launched: float) -> None:
         self._run, self._config, self._buffer = run, config, buffer
         checkpoint = run.latest_checkpoint()
         self._notes = checkpoints.load_notes(checkpoint) if checkpoint else None
@@ -63,7 +64,7 @@ class Learner:
         importing = asyncio.to_thread(importlib.import_module, "headrace.services.learner.loop")
         module, registered = await asyncio.gather(importing, self._register())
         feed = RunFeed()
-        spaces = await first(feed.spaces(), feed.follow(self._buffer))
+        spaces = await first(feed.spaces(), feed.follow(self._buffer)) if isinstance(self._config, Config) else None
         self._loop = module.Loop(
             self._run, self._config, spaces, self._buffer, self.publisher, self._progress, self._metrics
         )
@@ -80,7 +81,7 @@ class Learner:
             batch_items=config.batch_items,
             max_staleness=config.algorithm.max_staleness,
             max_drop_share=config.algorithm.max_drop_share,
-            spaces=shaped.spaces.to_proto() if shaped else None,
+            spaces=shaped.spaces.to_proto() if shaped and shaped.spaces else None,
             version=notes.version if notes else None,
             ledger=self._progress.ledger,
         )
@@ -98,12 +99,15 @@ class Learner:
                 summary["ledger"] = self._progress.report()["ledger"]
                 summary["stale_by_stream"] = dict(books.stale_by_stream)
                 summary["compilations_after_warm_up"] += books.counters["compilations_after_warm_up"]
+                for kind in "finished", "stale":
+                    if groups := books.counters[f"{kind}_groups"]:
+                        summary[f"{kind}_group_seconds"] = books.counters[f"{kind}_group_ms"] / groups / 1000
                 if reason != "interrupted":  # or the other services should wait for a resume
                     await rpc.call(self._buffer.End, pb.EndRequest(epoch=self._epoch))
         if self._loop:
             await self._loop.save()
         if (earlier := self._run.read_summary()).get("updates") == summary["updates"]:
-            summary |= {key: earlier[key] for key in RATES}  # this launch made no update to measure
+            summary |= {key: earlier[key] for key in RATES if key in earlier}  # this launch made no update to measure
         self._run.write_summary(summary)
         await self._metrics.close()
         log.info("stopped: %s", reason)
@@ -114,7 +118,7 @@ class Learner:
 
 
 async def serve(
-    draining: asyncio.Event, *, listen: str, buffer: str, run: RunDir, config: Config, launched: float
+    draining: asyncio.Event, *, listen: str, buffer: str, run: RunDir, config: RunConfig, launched: float
 ) -> None:
     """Trains until a `stop` key is reached or `draining` is set."""
     async with rpc.channel(buffer) as channel:

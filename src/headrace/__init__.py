@@ -7,10 +7,11 @@ from headrace.errors import HeadraceError, InputError, needs_extra
 
 if TYPE_CHECKING:
     from headrace.evaluation import evaluate
+    from headrace.exporting import export
     from headrace.launcher.train import Result, train
     from headrace.policy import Policy, load_policy
 
-__all__ = ["HeadraceError", "InputError", "Policy", "Result", "evaluate", "load_policy", "train"]
+__all__ = ["HeadraceError", "InputError", "Policy", "Result", "evaluate", "export", "load_policy", "train"]
 
 _HOMES = {
     "train": "launcher.train",
@@ -18,6 +19,7 @@ _HOMES = {
     "load_policy": "policy",
     "Policy": "policy",
     "evaluate": "evaluation",
+    "export": "exporting",
 }
 
 

@@ -21,7 +21,8 @@ FORMAT = 1
 @dataclass(frozen=True)
 class Notes:
     version: int
-    spaces: "Spaces"
+    spaces: "Spaces | None"
+    """Of a control run."""
     progress: dict[str, Any]
     scores: dict[str, float] | None
     """Of its evaluation, if it is kept as the best."""
@@ -45,7 +46,8 @@ def save(folder: Path, state: "Arrays", notes: Notes, keep: int) -> None:
     others = [other for other in _finished(folder) if other.name != path.name]
     # The same number of updates is the same state, except among the best: those may precede a rollback.
     if notes.scores or not path.exists():
-        record = vars(notes) | {"format": FORMAT, "spaces": json_format.MessageToDict(notes.spaces.to_proto())}
+        spaces = notes.spaces and json_format.MessageToDict(notes.spaces.to_proto())
+        record = vars(notes) | {"format": FORMAT, "spaces": spaces}
         parts = ocp.args.Composite(state=ocp.args.PyTreeSave(state), notes=ocp.args.JsonSave(record))
         with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
             checkpointer.save(path, parts, force=True)
@@ -67,7 +69,8 @@ def load_notes(path: Path) -> Notes:
         raise InputError(f"the checkpoint {path} is damaged: {one_line(error)}") from None
     if record.pop("format") > FORMAT:
         raise InputError(f"the checkpoint {path} was written by a newer Headrace")
-    return Notes(**record | {"spaces": Spaces.from_proto(json_format.ParseDict(record["spaces"], space_pb2.Spaces()))})
+    spaces = record["spaces"] and Spaces.from_proto(json_format.ParseDict(record["spaces"], space_pb2.Spaces()))
+    return Notes(**record | {"spaces": spaces})
 
 
 def load_state(path: Path) -> "Arrays":
@@ -79,3 +82,8 @@ def load_state(path: Path) -> "Arrays":
             return {name: np.asarray(array) for name, array in checkpointer.restore(path.absolute() / "state").items()}
     except Exception as error:
         raise InputError(f"the checkpoint {path} is damaged: {one_line(error)[:300]}") from None
+
+
+def load_weights(path: Path) -> "Arrays":
+    """The part of the state that collectors act with."""
+    return {name.removeprefix("actor/"): array for name, array in load_state(path).items() if name.startswith("actor/")}

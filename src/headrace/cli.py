@@ -68,6 +68,8 @@ def _parser() -> _Parser:
             service.add_argument(
                 f"--{peer}", default=_ADDRESSES[peer], metavar="TARGET", help=f"where the {peer} is (%(default)s)"
             )
+        if name == "gateway":
+            service.add_argument("--http", metavar="ADDRESS", help="HOST:PORT for the OpenAI-compatible endpoint")
         if name == "buffer":
             service.add_argument("--namespace", default="default", help="keeps runs that share a Redis apart")
         if name == "learner":
@@ -78,12 +80,20 @@ def _parser() -> _Parser:
 
     score = commands.add_parser("eval", help="score a run's policy")
     score.add_argument("run_dir", metavar="RUN", help="the run's directory")
-    score.add_argument("--episodes", type=int, default=20, metavar="N", help="how many to play (%(default)s)")
+    score.add_argument("--episodes", type=int, metavar="N", help="how many to play (20, or up to 200 for an agent)")
     score.add_argument("--seed", type=int, default=0, metavar="S", help="seeds the episodes (%(default)s)")
     score.add_argument("--best", action="store_true", help="use the best checkpoint, and not the latest")
     score.add_argument("--env.id", dest="env_id", metavar="ID", help="another environment with the same spaces")
+    score.add_argument("--tasks", metavar="SOURCE", help="an agent's tasks, in place of its held-out ones")
+    score.add_argument("--base", action="store_true", help="score the model that an agent's run started from")
     score.add_argument("--json", action="store_true", help="print one JSON object")
     score.set_defaults(run=_eval)
+
+    export = commands.add_parser("export", help="write an agent's model as a folder that transformers loads")
+    export.add_argument("run_dir", metavar="RUN", help="the run's directory; the model goes in RUN/export")
+    export.add_argument("--best", action="store_true", help="use the best checkpoint, and not the latest")
+    export.add_argument("--dtype", default="float32", help="float32, or bfloat16, which rounds small changes away")
+    export.set_defaults(run=_export)
     return parser
 
 
@@ -115,6 +125,7 @@ def _serve(options: argparse.Namespace, rest: list[str], launched: float) -> int
             f"headrace.services.{'env_gateway' if name == 'gateway' else name}.service"
         ).serve
         if name == "gateway":
+            settings["http"] = options.http
             settings["token"] = os.environ.pop("HEADRACE_TOKEN", None) or None
         if name == "buffer":
             settings["redis_url"] = os.environ.get("HEADRACE_REDIS_URL") or "redis://127.0.0.1:6379"
@@ -133,10 +144,16 @@ def _eval(options: argparse.Namespace, rest: list[str], launched: float) -> int:
         from headrace import compilation
         from headrace.evaluation import evaluate
     compilation.use_persistent_cache()
-    scores = evaluate(
-        options.run_dir, episodes=options.episodes, seed=options.seed, best=options.best, env_id=options.env_id
-    )
+    choices = {name: getattr(options, name) for name in ("episodes", "seed", "best", "env_id", "tasks", "base")}
+    scores = evaluate(options.run_dir, **choices)
     print(json.dumps(scores) if options.json else "\n".join(f"{name}: {value:g}" for name, value in scores.items()))
+    return 0
+
+
+def _export(options: argparse.Namespace, rest: list[str], launched: float) -> int:
+    with needs_extra("learner"):
+        from headrace.exporting import export
+    print(export(options.run_dir, best=options.best, dtype=options.dtype))
     return 0
 
 

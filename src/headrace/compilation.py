@@ -18,14 +18,18 @@ def _width(config: Config, spaces: Spaces) -> float:
     return max(config.network.hidden, default=0)
 
 
-def choose_cpu_threads(config: Config, spaces: Spaces) -> None:
-    """Gives a small network one thread. More would finish no sooner, and spin on cores that physics needs.
+def is_small(config: Config, spaces: Spaces) -> bool:
+    return _width(config, spaces) <= 128
+
+
+def choose_cpu_threads(small: bool) -> None:
+    """Gives a small network one thread. More would finish no sooner, and spin on cores that others need.
 
     This works only before JAX first uses a device.
     """
     has_accelerator = any(map(importlib.util.find_spec, ["jax_plugins", "libtpu"]))
     on_cpu = jax.config.jax_platforms == "cpu" or not has_accelerator  # type: ignore[attr-defined]
-    if on_cpu and _width(config, spaces) <= 128:  # compiling for a GPU would get one thread too
+    if on_cpu and small:  # compiling for a GPU would get one thread too
         os.environ.setdefault("PJRT_NPROC", "1")
 
 

@@ -1,7 +1,10 @@
-"""A run's config. Every key has a flag, and docs/config.md is generated from the descriptions here."""
+"""A run's config: what every run has, and what a control run adds.
+
+Every key has a flag, and docs/config.md is generated from the descriptions here.
+"""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, SerializeAsAny, model_validator
 
@@ -56,19 +59,25 @@ class Network(Section):
     log_std: Float = key(-0.5, "Initial log standard deviation of actions, which span [-1, 1].", ge=-10, le=2)
 
 
-class Algorithm(Section):
-    """What the ring itself needs to know. Each algorithm's settings extend this."""
+class Staleness(Section):
+    """What the ring needs to know of any algorithm."""
 
     # A service that only passes an algorithm's own keys along does not have to import it.
     model_config = ConfigDict(extra="allow")
 
-    name: str = key("ppo", "`ppo`, `appo`, or your own as `module:Class`.")
+    name: str
     max_staleness: Int = key(
         1, "How many versions old an item may be when trained on. 0 is synchronous.", ge=0, le=1000
     )
     max_drop_share: Float = key(
         0.05, "Share of items that may be dropped as stale before the learner waits for stragglers.", ge=0, lt=1
     )
+
+
+class Algorithm(Staleness):
+    """Each control algorithm's settings extend this."""
+
+    name: str = key("ppo", "`ppo`, `appo`, or your own as `module:Class`.")
     batch_steps: Int = key(2048, "Environment steps in one update.", ge=1, le=2**24)
     segment_steps: Int | None = key(
         None, "Steps in one item. Unset: about `batch_steps` / `env.count`, and at least 16.", ge=1
@@ -126,22 +135,40 @@ class Local(Section):
     port: Int | None = key(
         None, "A loopback port for outside environments. Unset: a free one if `env.count` is 0.", ge=1, le=65535
     )
+    http_port: Int | None = key(
+        None, "A loopback port for an agent run's OpenAI endpoint. Unset: as for `local.port`.", ge=1, le=65535
+    )
     gateways: Int = key(1, "Gateways to start.", ge=1, le=64)
     collectors: Int = key(1, "Collectors to start.", ge=1, le=64)
     buffers: Int = key(1, "Buffers to start.", ge=1, le=64)
 
 
-class Config(Section):
+class Run(Section):
     seed: Int = key(0, "Seeds the weights, the environments and the actions.", ge=0, lt=2**32)
     run_dir: str | None = key(None, "The run's directory. Unset: a new one under `runs/`.", min_length=1)
     init_from: str | None = key(None, "Start from the weights and normalisers of this run.", min_length=1)
-    env: Env = Field(default_factory=Env)
-    algorithm: SerializeAsAny[Algorithm] = Field(default_factory=PPO)
-    network: Network = Field(default_factory=Network)
     stop: Stop = Field(default_factory=Stop)
     eval: Eval = Field(default_factory=Eval)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     local: Local = Field(default_factory=Local)
+
+
+class Config(Run):
+    """A control run: tensors in, tensors out."""
+
+    env: Env = Field(default_factory=Env)
+    algorithm: SerializeAsAny[Algorithm] = Field(default_factory=PPO)
+    network: Network = Field(default_factory=Network)
+
+    FIXED: ClassVar = "env.id", "algorithm.name", "algorithm.batch_steps", "algorithm.segment_steps"
+    """The keys that cannot change when a run resumes, besides those of `WEIGHTS`."""
+    WEIGHTS: ClassVar = "network.hidden", "network.activation", "network.factory", "network.normalise"
+    """The keys that say what the saved weights mean."""
+
+    def resolved(self) -> Self:
+        """With the values that must stay as they are when other keys change."""
+        algorithm = self.algorithm.model_copy(update={"segment_steps": self.segment_steps})
+        return self.model_copy(update={"algorithm": algorithm})
 
     @property
     def segment_steps(self) -> int:
@@ -163,10 +190,6 @@ class Config(Section):
     def lockstep(self) -> bool:
         """Whether each hosted slot gives exactly one segment to each update, which makes a run reproducible."""
         return self.algorithm.max_staleness == 0 and self.env.count == self.batch_items
-
-    @property
-    def return_window(self) -> int:
-        return max(20, self.env.count)
 
     @model_validator(mode="after")
     def _can_make_progress(self) -> Self:

@@ -1,7 +1,10 @@
 """Building a config from a preset or a TOML file, and overrides."""
 
 import difflib
+import functools
+import json
 import tomllib
+import typing
 from collections.abc import Iterator, Mapping
 from importlib import resources
 from pathlib import Path
@@ -10,19 +13,27 @@ from typing import Any, TypeAlias
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from headrace import agent_config, plugins
 from headrace import config as sections
-from headrace import plugins
+from headrace.agent_config import AgentConfig
 from headrace.config import Config
 from headrace.errors import InputError
 
 Keys: TypeAlias = dict[str, Any]
 """Values by dotted key. None unsets a key."""
+RunConfig: TypeAlias = Config | AgentConfig
 
 MAX_FILE_BYTES = 2**20
 _PRESETS = resources.files("headrace") / "presets"
-ALGORITHMS = {
+_AGENT_SECTIONS = "model.", "sampler.", "agent.", "tasks."
+ALGORITHMS: dict[str, tuple[str, type[sections.Staleness]]] = {
     "ppo": ("headrace.algorithms.ppo:PPO", sections.PPO),
     "appo": ("headrace.algorithms.ppo:APPO", sections.PPO),
+    "grpo": ("headrace.algorithms.grpo:GRPO", agent_config.GRPO),
+    "dapo": ("headrace.algorithms.grpo:GRPO", agent_config.DAPO),
+    "dr-grpo": ("headrace.algorithms.grpo:GRPO", agent_config.DrGRPO),
+    "gspo": ("headrace.algorithms.grpo:GRPO", agent_config.GSPO),
+    "rloo": ("headrace.algorithms.grpo:GRPO", agent_config.RLOO),
 }
 """The built-in ones, and their settings, which can be checked without importing JAX."""
 
@@ -62,35 +73,49 @@ def _parse(data: bytes, name: str) -> Keys:
 
 
 def flatten(tables: Mapping[str, Any], prefix: str = "") -> Keys:
-    """Nested tables as dotted keys. Each of an environment's own arguments is one value, however deep."""
+    """Nested tables as dotted keys. Each entry of a free table is one value, however deep."""
     keys: Keys = {}
     for name, value in tables.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and not key.startswith("env.kwargs.") and (value or key in _tables()):
+        if isinstance(value, Mapping) and not key.startswith(free_tables()) and (value or key in _tables()):
             keys |= flatten(value, f"{key}.")
         else:
             keys[key] = str(value) if isinstance(value, Path) else value
     return keys
 
 
+@functools.cache
+def free_tables() -> tuple[str, ...]:
+    """The start of each key whose name is the user's to choose, such as `env.kwargs.`."""
+    return tuple(f"{key}." for key, field in all_fields().items() if typing.get_origin(field.annotation) is dict)
+
+
+@functools.cache
 def _tables() -> set[str]:
-    return {"env.kwargs", *(key.partition(".")[0] for key, _ in fields() if "." in key)}
+    return {key.rpartition(".")[0] for key in (*all_fields(), *free_tables())} - {""}
+
+
+def _algorithm_name(keys: Keys) -> object:
+    return keys.get("algorithm.name", "grpo" if any(key.startswith(_AGENT_SECTIONS) for key in keys) else "ppo")
 
 
 def override(keys: Keys, overrides: Keys) -> Keys:
     """`keys` with the overrides on top.
 
     Any `stop` key among them replaces all the earlier ones, and another algorithm keeps only the settings it has.
+    Another model does not keep the revision.
     """
-    if (name := overrides.get("algorithm.name")) and name != keys.get("algorithm.name", "ppo"):
+    if (name := overrides.get("algorithm.name")) and name != _algorithm_name(keys):
         known = dict(fields(settings_class(name)))
         keys = {key: value for key, value in keys.items() if key in known or not key.startswith("algorithm.")}
     if any(key.startswith("stop.") for key in overrides):
         keys = {key: value for key, value in keys.items() if not key.startswith("stop.")}
+    if overrides.get("model.id", keys.get("model.id")) != keys.get("model.id"):
+        keys = {key: value for key, value in keys.items() if key != "model.revision"}
     return keys | overrides
 
 
-def build(keys: Keys) -> Config:
+def build(keys: Keys) -> RunConfig:
     """The checked config, with the algorithm's own settings in full."""
     tables: dict[str, Any] = {}
     for key, value in keys.items():
@@ -103,28 +128,44 @@ def build(keys: Keys) -> Config:
         if key in _tables():
             raise InputError(f"{key} is a table: set one of its keys, as in {key}.NAME")
         table[name] = value
-    algorithm = tables.get("algorithm", {})
-    settings = settings_class(algorithm.get("name", "ppo"))
+    settings = settings_class(algorithm := _algorithm_name(keys))
     known = [key for key, _ in fields(settings)]
     for key in keys:
-        if key not in known and not key.startswith("env.kwargs."):
+        named = next((start[:-1] for start in free_tables() if key.startswith(start)), key)
+        if named in all_fields() and named not in known:
+            raise InputError(f"{key} does not apply to the algorithm {algorithm}")
+        if named not in known:
             close = difflib.get_close_matches(key.lower(), known, 1)
             raise InputError(f"unknown key {key!r}" + (f": did you mean {close[0]}?" if close else ""))
-    tables["algorithm"] = _validate(settings, algorithm, "algorithm")
-    config: Config = _validate(Config, tables)
-    resolved = config.algorithm.model_copy(update={"segment_steps": config.segment_steps})
-    return config.model_copy(update={"algorithm": resolved})
+    tables["algorithm"] = _validate(settings, tables.get("algorithm", {}), "algorithm")
+    config: RunConfig = _validate(_config_class(settings), tables)
+    return config.resolved()
 
 
-def settings_class(name: object) -> type[sections.Algorithm]:
+def from_json(text: str) -> RunConfig:
+    """A config that was checked before. Its algorithm is not imported, so that one's own keys are loose extras."""
+    tables = json.loads(text)
+    if "model" in tables:
+        return AgentConfig.model_validate(tables)
+    return Config.model_validate(tables)
+
+
+def settings_class(name: object) -> type[sections.Staleness]:
     if isinstance(name, str) and name in ALGORITHMS:
         return ALGORITHMS[name][1]
     if not isinstance(name, str) or ":" not in name:
         raise InputError(f"algorithm.name: unknown algorithm {name!r}: choose {', '.join(ALGORITHMS)}, or module:Class")
     settings = getattr(plugins.load(name, "algorithm.name"), "Settings", None)
-    if not (isinstance(settings, type) and issubclass(settings, sections.Algorithm)):
-        raise InputError(f"algorithm.name: {name}.Settings must be a subclass of headrace.config.Algorithm")
+    if not (isinstance(settings, type) and issubclass(settings, sections.Algorithm | agent_config.GroupAlgorithm)):
+        raise InputError(
+            f"algorithm.name: {name}.Settings must be a subclass of headrace.config.Algorithm, "
+            "or of headrace.agent_config.GroupAlgorithm"
+        )
     return settings
+
+
+def _config_class(settings: type[sections.Staleness]) -> type[RunConfig]:
+    return AgentConfig if issubclass(settings, agent_config.GroupAlgorithm) else Config
 
 
 def _validate(model: type[BaseModel], values: Mapping[str, Any], *prefix: str) -> Any:
@@ -137,9 +178,9 @@ def _validate(model: type[BaseModel], values: Mapping[str, Any], *prefix: str) -
         raise InputError(f"{where}: {what[0].lower()}{what[1:]}{got}" if where else what) from None
 
 
-def fields(algorithm: type[sections.Algorithm] = sections.PPO) -> Iterator[tuple[str, FieldInfo]]:
-    """Every dotted key, with its default and help."""
-    for name, field in Config.model_fields.items():
+def fields(algorithm: type[sections.Staleness]) -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key of a run with this algorithm, with its default and help."""
+    for name, field in _config_class(algorithm).model_fields.items():
         section: Any = algorithm if name == "algorithm" else field.default_factory
         if section is None:
             yield name, field
@@ -147,6 +188,21 @@ def fields(algorithm: type[sections.Algorithm] = sections.PPO) -> Iterator[tuple
             yield from ((f"{name}.{key}", inner) for key, inner in section.model_fields.items())
 
 
-def to_keys(config: Config) -> Keys:
+def kinds_of_keys() -> dict[str, dict[str, FieldInfo]]:
+    """The keys of "every run", "control" and "agents"."""
+    control, agents = dict(fields(sections.PPO)), dict(fields(agent_config.GRPO))
+    shared = {
+        key: field for key, field in control.items() if key in agents and agents[key].description == field.description
+    }
+    own = ({key: field for key, field in keys.items() if key not in shared} for keys in (control, agents))
+    return {"every run": shared, "control": next(own), "agents": next(own)}
+
+
+@functools.cache
+def all_fields() -> dict[str, FieldInfo]:
+    return {key: field for keys in kinds_of_keys().values() for key, field in keys.items()}
+
+
+def to_keys(config: RunConfig) -> Keys:
     """Every key of the config, the unset ones too."""
     return flatten(config.model_dump(mode="json"))

@@ -74,8 +74,8 @@ class FirstEpisodes:
 
 
 def score(episodes: Collection[Episode]) -> dict[str, float]:
-    """`mean_return` and `mean_length`, and `success_rate` if the task has one. Empty without episodes."""
-    if not episodes:
+    """Of those that were scored, if any: `mean_return`, `mean_length`, and `success_rate` if the task has one."""
+    if not (episodes := [episode for episode in episodes if not episode.cause]):
         return {}
     scores = {
         "mean_return": fmean(episode.total_reward for episode in episodes),

@@ -4,27 +4,57 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 from statistics import pstdev
-from typing import Any
+from typing import Any, cast
 
-from headrace import envs
+from headrace import checkpoints, configure, envs
+from headrace.agent_config import AgentConfig
 from headrace.episodes import FirstEpisodes, score
 from headrace.errors import InputError
-from headrace.policy import load_policy
+from headrace.policy import Policy
+from headrace.run_dir import RunDir
+from headrace.v1.play_pb2 import Episode
 
-_MAX_SLOTS = 32
+_CONTROL_EPISODES, _MAX_SLOTS = 20, 32
 
 
 def evaluate(
-    run: str | Path, *, episodes: int = 20, seed: int = 0, best: bool = False, env_id: str | None = None
+    run: str | Path,
+    *,
+    episodes: int | None = None,
+    seed: int = 0,
+    best: bool = False,
+    env_id: str | None = None,
+    tasks: str | None = None,
+    base: bool = False,
 ) -> dict[str, Any]:
-    """Plays whole episodes with the most likely actions. `env_id` stands in for the run's environment.
+    """Plays whole episodes with the most likely actions: by default 20, or for an agent up to 200 held-out tasks.
 
-    Returns `mean_return`, `std_return`, `mean_length`, `episodes`, `updates`, and `success_rate` if
-    the task has one.
+    `env_id` stands in for the run's environment. For an agent, `tasks` stands in for its held-out tasks, and `base`
+    scores the model that the run started from.
+
+    Returns `mean_return`, `std_return`, `mean_length`, `episodes`, `updates`, `success_rate` if the task has one,
+    and `unscored` if any of an agent's episodes could not be scored.
     """
-    if episodes < 1 or seed < 0:
-        raise InputError("episodes must be at least 1, and seed at least 0")
-    policy = load_policy(run, best=best)
+    if (episodes is not None and episodes < 1) or not 0 <= seed < 2**32:
+        raise InputError("episodes must be at least 1, and seed from 0 to 2^32 - 1")
+    run_dir, checkpoint = RunDir.checkpoint_of(run, best)
+    if isinstance(config := run_dir.config(), AgentConfig):
+        from headrace.agent_evaluation import play_held_out
+
+        changes = ({"env.id": env_id} if env_id else {}) | ({"tasks.eval_source": tasks} if tasks else {})
+        changed = cast(AgentConfig, configure.build(configure.to_keys(config) | changes))
+        played = play_held_out(changed, None if base else checkpoints.load_weights(checkpoint), episodes, seed)
+    elif tasks or base:
+        raise InputError("only an agent run has tasks, and a base model")
+    else:
+        played = _play_control(Policy(config, checkpoint), episodes or _CONTROL_EPISODES, seed, env_id)
+    returns = [episode.total_reward for episode in played if not episode.cause]
+    updates = 0 if base else int(checkpoints.load_notes(checkpoint).progress["updates"])
+    unscored = {"unscored": len(played) - len(returns)} if len(played) > len(returns) else {}
+    return score(played) | {"std_return": pstdev(returns), "episodes": len(returns), "updates": updates} | unscored
+
+
+def _play_control(policy: Policy, episodes: int, seed: int, env_id: str | None) -> list[Episode]:
     env = policy.config.env
     factory = envs.factory_of(env.model_copy(update={"id": env_id, "kwargs": {}}) if env_id else env)
     width = -(-episodes // -(-episodes // _MAX_SLOTS))
@@ -39,5 +69,4 @@ def evaluate(
                 tally.add(step)
                 observation = step.observation
             played += tally.episodes()[: episodes - first]
-    spread = pstdev(episode.total_reward for episode in played)
-    return score(played) | {"std_return": spread, "episodes": episodes, "updates": policy.updates}
+    return played

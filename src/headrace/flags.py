@@ -8,10 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from headrace.configure import Keys, fields
+from headrace.configure import Keys, all_fields, free_tables, kinds_of_keys
 from headrace.errors import InputError
-
-_KWARGS = "env.kwargs."
 
 
 def parse(arguments: Sequence[str]) -> Keys:
@@ -21,25 +19,27 @@ def parse(arguments: Sequence[str]) -> Keys:
     for argument in arguments:
         if argument.startswith("--"):
             key, equals, value = argument[2:].partition("=")
-            values = words[key if key.startswith(_KWARGS) else key.replace("-", "_")] = [value] if equals else []
+            values = words[key if key.startswith(free_tables()) else key.replace("-", "_")] = [value] if equals else []
         elif values is None:
             raise InputError(f"unexpected argument {argument!r}: flags look like --section.key VALUE")
         else:
             values.append(argument)
-    types = {key: field.annotation for key, field in fields()}
+    types = {key: field.annotation for key, field in all_fields().items()}
     return {key: _value(key, values, types.get(key)) for key, values in words.items()}
 
 
 def _value(key: str, words: list[str], annotation: Any) -> Any:
+    if annotation == tuple[str, ...]:
+        return [] if [word.lower() for word in words] == ["none"] else words
     if typing.get_origin(annotation) is tuple:
         return " ".join(words).strip("[]()").replace(",", " ").split()
-    if not words and annotation in (bool, None):
+    if not words and annotation in (bool, bool | None, None):
         return True
     if len(words) != 1:
         raise InputError(f"--{key} takes one value, but got {len(words)}")
     if words[0].lower() == "none":
         return None
-    if annotation is None or key == "env.kwargs":  # nothing tells its type, so it has to show it
+    if annotation is None or f"{key}." in free_tables():  # nothing tells its type, so it has to show it
         literal = words[0].lower() if words[0].lower() in ("true", "false") else words[0]
         with suppress(tomllib.TOMLDecodeError):
             return tomllib.loads(f"value = {literal}")["value"]
@@ -47,9 +47,11 @@ def _value(key: str, words: list[str], annotation: Any) -> Any:
 
 
 def help_text() -> str:
-    lines = ["config keys (a preset may set other defaults; `none` unsets a key):"]
-    for key, field in fields():
-        default = "" if field.default in (None, {}) else f" Default: {json.dumps(field.default)}."
-        text = f"{field.description}{default}".replace("`", "")
-        lines += textwrap.wrap(text, 100, initial_indent=f"  --{key}".ljust(32), subsequent_indent=" " * 32)
+    lines = ["A preset may set other defaults. `none` unsets a key."]
+    for kind, keys in kinds_of_keys().items():
+        lines.append(f"\nconfig keys for {kind}:")
+        for key, field in keys.items():
+            default = "" if field.default in (None, {}, ()) else f" Default: {json.dumps(field.default)}."
+            text = f"{field.description}{default}".replace("`", "")
+            lines += textwrap.wrap(text, 100, initial_indent=f"  --{key}".ljust(32), subsequent_indent=" " * 32)
     return "\n".join(lines)

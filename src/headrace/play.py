@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 EOF: Any = grpc.aio.EOF
+_CHAT_RULE = "this run trains a language model"
+_CONTROL_RULE = "this is a control run, so send one Open, then one Step for each Act"
 
 
 class Left(Exception):
@@ -134,7 +136,7 @@ class Remote:
     @classmethod
     async def accept(cls, context: "Context", timeout: float) -> "Remote":
         """Reads the `Open`. That, and each later step, may take `timeout` seconds."""
-        request = await _receive(context.read(), "open", timeout)
+        request = await receive(context.read(), "open", timeout)
         if not request.open.slots:
             raise InputError("a stream needs at least one slot")
         return cls(context, request.open, timeout)
@@ -158,7 +160,7 @@ class Remote:
         codec.write_all(response.act.action, actions)
         response.act.ends_segment = ends_segment
         await self._context.write(response)
-        request = await _receive(pending or self._context.read(), "step", self._timeout)
+        request = await receive(pending or self._context.read(), "step", self._timeout)
         step = Step.from_proto(request.step, self.spaces, self.slots)
         self.observation = step.observation
         if ends_segment:
@@ -176,7 +178,7 @@ class Remote:
         raise InputError("a message came out of turn: send one Step for each Act")
 
 
-async def _receive(reading: Awaitable[Any], kind: str, timeout: float) -> pb.PlayRequest:
+async def receive(reading: Awaitable[Any], kind: str, timeout: float | None) -> pb.PlayRequest:
     try:
         async with asyncio.timeout(timeout):
             request: pb.PlayRequest = await reading
@@ -186,5 +188,5 @@ async def _receive(reading: Awaitable[Any], kind: str, timeout: float) -> pb.Pla
     if request is EOF:
         raise Left
     if request.WhichOneof("kind") != kind:
-        raise InputError(f"expected a message with {kind} set: send one Open, then one Step for each Act")
+        raise InputError(f"expected a message with {kind} set: {_CHAT_RULE if kind == 'chat' else _CONTROL_RULE}")
     return request

@@ -10,6 +10,7 @@ from headrace import algorithms, checkpoints, trees
 from headrace.codec import Arrays
 from headrace.config import Config
 from headrace.envs.gymnasium_slots import stack
+from headrace.errors import InputError
 from headrace.models.actions import GREEDY
 from headrace.run_dir import RunDir
 
@@ -19,10 +20,10 @@ class Policy:
 
     def __init__(self, config: Config, checkpoint: Path, seed: int | None = None) -> None:
         notes = checkpoints.load_notes(checkpoint)
+        assert notes.spaces
         self.config, self.spaces, self.updates = config, notes.spaces, int(notes.progress["updates"])
         self._actor = actor = algorithms.build(config, self.spaces).actor
-        saved = {path: array for path, array in checkpoints.load_state(checkpoint).items() if path.startswith("actor/")}
-        self._weights = jax.device_put(trees.refill({"actor": actor.shapes()}, saved)["actor"])
+        self._weights = jax.device_put(trees.refill(actor.shapes(), checkpoints.load_weights(checkpoint)))
         self._random = np.random.default_rng(seed)
         self._act = jax.jit(actor.act)
 
@@ -44,4 +45,6 @@ def load_policy(run: str | Path, *, best: bool = False, seed: int | None = None)
     This imports any network or algorithm that the run's config names, so load only runs that you trust.
     """
     run_dir, checkpoint = RunDir.checkpoint_of(run, best)
-    return Policy(run_dir.config(), checkpoint, seed)
+    if not isinstance(config := run_dir.config(), Config):
+        raise InputError("the run trains a language model: export it, and load that folder")
+    return Policy(config, checkpoint, seed)

@@ -9,7 +9,7 @@ from typing import Any
 import tomli_w
 
 from headrace import checkpoints, configure
-from headrace.config import Config
+from headrace.configure import RunConfig
 from headrace.errors import InputError
 
 FORMAT = 1
@@ -22,13 +22,14 @@ class RunDir:
         self.metrics, self.summary = path / "metrics.jsonl", path / "summary.json"
         self.tensorboard, self.logs, self.redis = path / "tensorboard", path / "logs", path / "redis"
         self.checkpoints, self.best = path / "checkpoints", path / "checkpoints" / "best"
-        self.gateway = path / "gateway"
+        self.gateway, self.endpoint = path / "gateway", path / "endpoint"
+        self.transcripts, self.export = path / "transcripts", path / "export"
 
     @property
     def id(self) -> str:
         return str(self.read_manifest()["id"])
 
-    def config(self) -> Config:
+    def config(self) -> RunConfig:
         self.read_manifest()
         return configure.build(configure.read(self.config_file) | {"run_dir": str(self.path)})
 
@@ -48,13 +49,13 @@ class RunDir:
             f"{path} has no best checkpoint: train with eval.every_steps" if best else f"{path} has no checkpoint yet"
         )
 
-    def write_config(self, config: Config) -> None:
+    def write_config(self, config: RunConfig) -> None:
         """Without `run_dir`, so that the file can start another run, and the directory can move."""
         tables = config.model_dump(mode="json", exclude_none=True, exclude={"run_dir"})
         try:
             _replace(self.config_file, tomli_w.dumps(tables))
         except TypeError:
-            raise InputError("env.kwargs cannot hold None, which TOML has no way to write") from None
+            raise InputError("a table of arguments cannot hold None, which TOML has no way to write") from None
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         _replace(self.summary, json.dumps({"format": FORMAT} | summary, indent=2) + "\n")

@@ -5,11 +5,12 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from headrace import rpc
-from headrace.config import Config
+from headrace import configure, rpc
+from headrace.agent_config import AgentConfig
+from headrace.configure import RunConfig
 from headrace.spaces import Spaces
 from headrace.v1.buffer_pb2 import WatchRunRequest
-from headrace.v1.play_pb2 import DescribeResponse
+from headrace.v1.play_pb2 import ChatLimits, DescribeResponse
 from headrace.waiting import Latest, first
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Run:
-    config: Config
+    config: RunConfig
     spaces: Spaces | None
     ended: bool
 
@@ -30,7 +31,7 @@ class RunFeed(Latest[Run]):
         async def watch() -> None:
             async for message in buffer.WatchRun(WatchRunRequest(), wait_for_ready=True):
                 spaces = Spaces.from_proto(message.spaces) if message.HasField("spaces") else None
-                self.set(Run(Config.model_validate_json(message.config), spaces, message.ended))
+                self.set(Run(configure.from_json(message.config), spaces, message.ended))
 
         while True:
             await rpc.retrying(watch)
@@ -46,17 +47,22 @@ class RunFeed(Latest[Run]):
 
     async def describe(self) -> DescribeResponse:
         run = await self.get()
+        if isinstance(config := run.config, AgentConfig):
+            size, turns = config.algorithm.group_size, config.agent.max_turns
+            return DescribeResponse(
+                chat=ChatLimits(group_size=size, max_turns=turns, step_timeout=config.env.step_timeout)
+            )
         spaces = run.spaces.to_proto() if run.spaces else None
-        return DescribeResponse(max_slots=run.config.batch_items, segment_steps=run.config.segment_steps, spaces=spaces)
+        return DescribeResponse(max_slots=config.batch_items, segment_steps=config.segment_steps, spaces=spaces)
 
-    async def while_running(self, work: Callable[[Config], Coroutine[Any, Any, None]]) -> None:
+    async def while_running(self, work: Callable[[RunConfig], Coroutine[Any, Any, None]]) -> None:
         """Keeps `work` going. It is cancelled when the run ends or changes its config, and restarted as needed."""
 
-        async def keep(config: Config) -> None:
+        async def keep(config: RunConfig) -> None:
             await work(config)
             await asyncio.Future()
 
-        async def outdated(config: Config) -> None:
+        async def outdated(config: RunConfig) -> None:
             await self.get(lambda run: run.ended or run.config.model_dump_json() != config.model_dump_json())
 
         while True:

@@ -1,6 +1,7 @@
 """Settling a run's directory and config, for a new run or a resumed one."""
 
 import json
+import operator
 import re
 import secrets
 import time
@@ -9,29 +10,30 @@ from pathlib import Path
 from typing import Any
 
 from headrace import configure
-from headrace.config import Config
-from headrace.configure import Keys
+from headrace.agent_config import AgentConfig
+from headrace.configure import Keys, RunConfig
 from headrace.errors import InputError
 from headrace.run_dir import FORMAT, RunDir
 
 Source = str | Path | None
 """A preset's name, or a TOML file."""
 
-_SHAPE_OF_WEIGHTS = "network.hidden", "network.activation", "network.factory", "network.normalise"
-_FIXED_FOR_A_RUN = "env.id", "algorithm.name", "algorithm.batch_steps", "algorithm.segment_steps", *_SHAPE_OF_WEIGHTS
 
-
-def create(source: Source, overrides: Keys) -> tuple[RunDir, Config]:
+def create(source: Source, overrides: Keys) -> tuple[RunDir, RunConfig]:
     """Starts a run's directory. One that holds a run already, or any file of ours, is never touched."""
     if source is None:
         raise InputError(f"name a preset ({', '.join(configure.preset_names())}) or a .toml file")
     config = configure.build(configure.override(configure.read(source), overrides))
+    name = config.env.id or "outside"
+    if isinstance(config, AgentConfig):
+        config = _with_model_checked(config)
+        name = Path(config.tasks.source).stem if config.tasks.source else name
     if config.init_from:
         other = RunDir.checkpoint_of(config.init_from)[0].config()
-        _require_same(other, config, _SHAPE_OF_WEIGHTS, "in init_from's run")
+        _require_same(other, config, config.WEIGHTS, "in init_from's run")
         config = config.model_copy(update={"init_from": str(Path(config.init_from).absolute())})
     run_id = secrets.token_hex(8)
-    name = re.sub(r"[^\w.-]", "_", (config.env.id or "outside").rpartition(":")[2])
+    name = re.sub(r"[^\w.-]", "_", name.rpartition(":")[2])
     run = RunDir(config.run_dir or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{run_id[:4]}")
     taken = f"{run.path} already holds a run: add --resume to continue it, or choose another --run-dir"
     if clash := next((entry for entry in run.entries() if entry.exists()), None):
@@ -59,7 +61,7 @@ def locate(source: Source, overrides: Keys) -> RunDir:
     raise InputError("--resume needs --run-dir")
 
 
-def resume(run: RunDir, source: Source, overrides: Keys) -> Config:
+def resume(run: RunDir, source: Source, overrides: Keys) -> RunConfig:
     """Applies to the run's own config whatever has changed in the source since its last launch, then the overrides."""
     saved, manifest = run.config(), run.read_manifest()
     keys, old = configure.to_keys(saved), manifest["source"]
@@ -72,18 +74,27 @@ def resume(run: RunDir, source: Source, overrides: Keys) -> Config:
     keys = {key: value for key, value in keys.items() if key not in changed}
     keys |= {key: value for key, value in new["keys"].items() if key in changed}
     config = configure.build(configure.override(keys, overrides)).model_copy(update={"init_from": saved.init_from})
-    _require_same(saved, config, _FIXED_FOR_A_RUN, "in the run to resume")
+    _require_same(saved, config, (*config.FIXED, *config.WEIGHTS), "in the run to resume")
     run.write_config(config)
     if changed:
         run.manifest.write_text(json.dumps(manifest | {"source": new}))  # in place: the launcher's lock is on it
     return config
 
 
-def create_or_resume(source: Source, overrides: Keys, may_resume: bool) -> tuple[RunDir, Config]:
+def create_or_resume(source: Source, overrides: Keys, may_resume: bool) -> tuple[RunDir, RunConfig]:
     """A run to resume that does not exist yet is created, so that a pod can always use one command."""
     if may_resume and (run := locate(source, overrides)).manifest.exists():
         return run, resume(run, source, overrides)
     return create(source, overrides)
+
+
+def _with_model_checked(config: AgentConfig) -> AgentConfig:
+    """A model from the Hub is pinned to its commit, so that every service, and any resume, gets the same one."""
+    from headrace.llm import architecture, folder
+
+    if (positions := architecture.read(config.model).max_positions) < config.sampler.context_tokens:
+        raise InputError(f"sampler.context_tokens: the model has only {positions} positions")
+    return config.model_copy(update={"model": folder.pinned(config.model)})
 
 
 def _record(source: str | Path) -> dict[str, Any]:
@@ -92,8 +103,10 @@ def _record(source: str | Path) -> dict[str, Any]:
     return {"preset": preset if preset in configure.preset_names() else None, "keys": keys}
 
 
-def _require_same(theirs: Config, ours: Config, keys: Iterable[str], where: str) -> None:
-    old, new = configure.to_keys(theirs), configure.to_keys(ours)
+def _require_same(theirs: RunConfig, ours: RunConfig, keys: Iterable[str], where: str) -> None:
+    if type(theirs) is not type(ours):
+        raise InputError(f"algorithm.name is {theirs.algorithm.name!r} {where}, which is another kind of run")
     for key in keys:
-        if old[key] != new[key]:
-            raise InputError(f"{key} is {old[key]!r} {where}, and cannot change to {new[key]!r}")
+        before, after = (operator.attrgetter(key)(config) for config in (theirs, ours))
+        if before != after:
+            raise InputError(f"{key} is {before!r} {where}, and cannot change to {after!r}")

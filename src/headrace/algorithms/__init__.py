@@ -35,10 +35,12 @@ class Algorithm(Protocol):
         """
 
 
+def load(name: str) -> Any:
+    """The class of an algorithm."""
+    return plugins.load(configure.ALGORITHMS[name][0] if name in configure.ALGORITHMS else name, "algorithm.name")
+
+
 def build(config: Config, spaces: Spaces) -> Algorithm:
     # A config that came from the buffer has the algorithm's own keys as loose extras.
-    config = configure.build(configure.to_keys(config))
-    name = config.algorithm.name
-    path = configure.ALGORITHMS[name][0] if name in configure.ALGORITHMS else name
-    algorithm: Algorithm = plugins.load(path, "algorithm.name")(config, spaces)
+    algorithm: Algorithm = load(config.algorithm.name)(configure.build(configure.to_keys(config)), spaces)
     return algorithm

@@ -16,14 +16,13 @@ import optax
 
 from headrace import config as sections
 from headrace.algorithms import DATA, Batch, Metrics, State, returns
+from headrace.algorithms.objectives import annealed, clipped_loss, ratio
 from headrace.errors import InputError
 from headrace.models import normaliser
 from headrace.models.actor import Actor, Weights
 from headrace.models.features import Features
 from headrace.models.networks import Network
 from headrace.spaces import Spaces
-
-_MAX_LOG_RATIO = 20.0
 
 
 class Correction(NamedTuple):
@@ -45,10 +44,6 @@ class Rows(NamedTuple):
     target: jax.Array  # standardised
 
 
-def _ratio(log_top: jax.Array, log_bottom: jax.Array) -> jax.Array:
-    return jnp.exp((log_top - log_bottom).clip(-_MAX_LOG_RATIO, _MAX_LOG_RATIO))
-
-
 def _mean(values: jax.Array) -> jax.Array:
     """Over the rows of all devices."""
     mean: jax.Array = jax.lax.pmean(values.mean(), DATA)
@@ -57,10 +52,6 @@ def _mean(values: jax.Array) -> jax.Array:
 
 def _variance(values: jax.Array) -> jax.Array:
     return _mean(jnp.square(values - _mean(values)))
-
-
-def clipped_loss(ratio: jax.Array, advantage: jax.Array, clip: float) -> jax.Array:
-    return -jnp.minimum(ratio * advantage, ratio.clip(1 - clip, 1 + clip) * advantage)
 
 
 class PPO:
@@ -81,7 +72,7 @@ class PPO:
 
     def correction(self, log_mu: jax.Array, log_old: jax.Array) -> Correction:
         """w = min(p_old / mu, max_weight), and the anchor is p_old."""
-        return Correction(1.0, jnp.minimum(_ratio(log_old, log_mu), self.settings.max_weight), log_old)
+        return Correction(1.0, jnp.minimum(ratio(log_old, log_mu), self.settings.max_weight), log_old)
 
     def init(self, key: jax.Array) -> State:
         actor_key, critic_key, shuffle_key = jax.random.split(key, 3)
@@ -164,7 +155,7 @@ class PPO:
             advantage=(correction.loss_weight * standard).ravel(),
             target=normaliser.standardise(value_moments, target),
         )
-        weight = _ratio(log_old, batch["log_prob"])
+        weight = ratio(log_old, batch["log_prob"])
         metrics = {
             "log_prob_gap": _mean(jnp.abs(log_old - batch["log_prob"])),
             "effective_sample_share": jnp.square(_mean(weight)) / _mean(jnp.square(weight)),
@@ -176,13 +167,13 @@ class PPO:
         settings, actions = self.settings, self.actor.actions
         distribution = self.actor.distribution(params[0], rows.features)
         log_prob = actions.log_prob(*distribution, rows.sample)
-        ratio, moved = _ratio(log_prob, rows.log_anchor), _ratio(log_prob, rows.log_old)
+        anchored, moved = ratio(log_prob, rows.log_anchor), ratio(log_prob, rows.log_old)
         metrics = {
-            "policy_loss": clipped_loss(ratio, rows.advantage, settings.clip).mean(),
+            "policy_loss": clipped_loss(anchored, rows.advantage, settings.clip, settings.clip).mean(),
             "value_loss": jnp.square(self._critic(params[1], rows.features)[:, 0] - rows.target).mean(),
             "entropy": actions.entropy(*distribution).mean(),
             "kl": (moved - 1 - (log_prob - rows.log_old)).mean(),
-            "clipped_share": (jnp.abs(ratio - 1) > settings.clip).mean(),
+            "clipped_share": (jnp.abs(anchored - 1) > settings.clip).mean(),
         }
         loss = metrics["policy_loss"] + settings.value_weight * metrics["value_loss"]
         return loss - settings.entropy_weight * metrics["entropy"], metrics
@@ -204,8 +195,7 @@ class PPO:
         settings = self.settings
         rate: jax.Array = settings.learning_rate * optimiser["kl_factor"]
         if settings.anneal_steps:
-            progress = optimiser["updates"] * (settings.batch_steps / settings.anneal_steps)
-            rate *= 1 - 0.9 * jnp.minimum(progress, 1.0)
+            rate *= annealed(optimiser["updates"] * (settings.batch_steps / settings.anneal_steps))
         return rate
 
 
@@ -214,6 +204,4 @@ class APPO(PPO):
 
     def correction(self, log_mu: jax.Array, log_old: jax.Array) -> Correction:
         """The trace is weighted by min(1, p_old / mu), w = 1, and the anchor is max(mu, p_old)."""
-        return Correction(
-            jnp.minimum(_ratio(log_old, log_mu), 1.0), jnp.ones_like(log_mu), jnp.maximum(log_mu, log_old)
-        )
+        return Correction(jnp.minimum(ratio(log_old, log_mu), 1.0), jnp.ones_like(log_mu), jnp.maximum(log_mu, log_old))

@@ -8,26 +8,36 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-from headrace.config import Config
+from headrace.configure import RunConfig
 from headrace.run_dir import RunDir
 
 _LINE_SECONDS = 5.0
 
 
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.{1 if abs(value) >= 10 else 2}f}"
+
+
 def describe(row: dict[str, Any]) -> str:
     """One line for a row of metrics.jsonl, or for a summary."""
-    mean = "-" if row["mean_return"] is None else f"{row['mean_return']:,.1f}"
-    parts = [f"{row['seconds']:.1f} s", f"{row['env_steps']:,} steps", f"return {mean}"]
+    parts = [f"{row['seconds']:.1f} s", f"{row['env_steps']:,} steps", f"return {_number(row['mean_return'])}"]
     if "success_rate" in row:
         parts.append(f"success {row['success_rate']:.0%}")
-    parts += [f"{row['steps_per_second']:,.0f} steps/s", f"learner busy {row['learner_busy']:.0%}"]
+    rate = (
+        f"{_number(row['episodes_per_second'])} episodes/s"
+        if "endings" in row
+        else f"{row['steps_per_second']:,.0f} steps/s"
+    )
+    parts += [rate, f"learner busy {row['learner_busy']:.0%}"]
+    if failed := sum(row.get("endings", {}).get(status, 0) for status in ("failed", "timed_out")):
+        parts.append(f"{failed:,} episodes failed")
     if dropped := sum(row["ledger"]["dropped"].values()):
         parts.append(f"{dropped:,} items dropped")
     return ", ".join(parts)
 
 
 class Display:
-    def __init__(self, run: RunDir, config: Config, quiet: bool) -> None:
+    def __init__(self, run: RunDir, config: RunConfig, quiet: bool) -> None:
         self._run, self._config, self._quiet = run, config, quiet
         self._read = run.metrics.stat().st_size if run.metrics.exists() else 0
         self._printed = float("-inf")
@@ -71,7 +81,7 @@ class Display:
         before = self.latest
         for row in self._new_rows():
             if "eval" in row:
-                self.say(f"evaluation at {row['env_steps']:,} steps: return {row['eval']['mean_return']:,.1f}")
+                self.say(f"evaluation at {row['env_steps']:,} steps: return {_number(row['eval']['mean_return'])}")
             else:
                 self.latest = row
         if self.latest is None or self.latest is before:

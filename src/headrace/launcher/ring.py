@@ -3,9 +3,11 @@
 import importlib.util
 import os
 import socket
+from collections.abc import Sequence
 
 from headrace import plugins
-from headrace.config import Config
+from headrace.agent_config import AgentConfig
+from headrace.configure import RunConfig
 from headrace.launcher import children
 from headrace.launcher.children import Child, Children
 from headrace.launcher.redis_server import RunRedis
@@ -15,13 +17,16 @@ from headrace.run_dir import RunDir
 class Ring:
     """Everything listens on a socket in a private folder, but for a gateway that is given a loopback port."""
 
-    def __init__(self, family: Children, run: RunDir, config: Config, launched: float, resumed: bool) -> None:
+    def __init__(self, family: Children, run: RunDir, config: RunConfig, launched: float, resumed: bool) -> None:
         self._family, self.children, local = family, family.all, config.local
         self._redis = RunRedis(family, run, resumed)
         gateways = self._addresses("gateway", local.gateways)
         if local.port or not config.env.count:
             gateways[0] = f"127.0.0.1:{local.port or _free_port()}"
-        self.gateway = gateways[0]
+        self.gateway, http = gateways[0], None
+        if isinstance(config, AgentConfig) and (local.http_port or not config.env.count):
+            http = f"127.0.0.1:{local.http_port or _free_port()}"
+        self.endpoint = http and f"http://{http}"
         collectors, buffers = self._addresses("collector", local.collectors), self._addresses("buffer", local.buffers)
         learners, to_buffers = self._addresses("learner", 1), ["--buffer", _target(buffers)]
 
@@ -33,7 +38,8 @@ class Ring:
         (self.learner,) = self._serve("learner", learners, [*to_buffers, *resume], gpu)
         self._collectors = self._serve("collector", collectors, [*to_buffers, "--learner", *learners], gpu | tpu)
         self._buffers = self._serve("buffer", buffers, ["--namespace", run.id], {"HEADRACE_REDIS_URL": self._redis.url})
-        self._gateways = self._serve("gateway", gateways, [*to_buffers, "--collector", _target(collectors)], token)
+        to_peers = [*to_buffers, "--collector", _target(collectors)]
+        self._gateways = self._serve("gateway", gateways, to_peers, token, ["--http", http] if http else [])
 
     def stop(self, seconds: float) -> None:
         """Stops what is left, each tier before the one that it writes to. Streams get `seconds` to finish."""
@@ -44,12 +50,15 @@ class Ring:
     def _addresses(self, service: str, count: int) -> list[str]:
         return [f"unix:{self._family.sockets / name}" for name in _names(service, count)]
 
-    def _serve(self, service: str, addresses: list[str], flags: list[str], variables: dict[str, str]) -> list[Child]:
-        command, imports = plugins.child_python("headrace")
-        return [
-            self._family.start(name, [*command, "serve", service, *flags, "--listen", address], imports | variables)
-            for name, address in zip(_names(service, len(addresses)), addresses, strict=True)
-        ]
+    def _serve(
+        self, service: str, addresses: list[str], flags: list[str], variables: dict[str, str], first: Sequence[str] = ()
+    ) -> list[Child]:
+        """The first replica gets the flags in `first` too."""
+        python, imports = plugins.child_python("headrace")
+        commands = [[*python, "serve", service, *flags, "--listen", address] for address in addresses]
+        commands[0] += first
+        names = _names(service, len(addresses))
+        return [self._family.start(*child, imports | variables) for child in zip(names, commands, strict=True)]
 
 
 def _names(service: str, count: int) -> list[str]:

@@ -108,6 +108,7 @@ def launch(
             raise
         finally:
             run.gateway.unlink(missing_ok=True)
+            run.endpoint.unlink(missing_ok=True)
         run.write_summary(summary := outcome())
         display.say(f"stopped ({summary['stop_reason']}): {describe(summary)}")
     return Result(run.path, summary), signals[0] if signals else None
@@ -119,6 +120,9 @@ def _supervise(ring: Ring, run: RunDir, display: Display, signals: list[int]) ->
     display.say(f"training in {run.path}")
     if not ring.gateway.startswith("unix:"):
         display.say(f"outside environments can connect to {ring.gateway}")
+    if ring.endpoint:
+        run.endpoint.write_text(ring.endpoint + "\n")
+        display.say(f"agent harnesses can open sessions at {ring.endpoint}")
     while not signals and all(child.running for child in ring.children):
         time.sleep(_POLL_SECONDS)
         display.refresh()

@@ -51,7 +51,7 @@ class Ledger(google.protobuf.message.Message):
     in_update: builtins.int
     @property
     def dropped(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
-        """By reason: "stale", "abandoned", "resumed" or "rolled_back"."""
+        """By reason: "stale", "abandoned", "resumed", "rolled_back", or one that a Release gave."""
 
     def __init__(
         self,
@@ -258,14 +258,18 @@ class AdmitResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     VERSION_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
     version: builtins.int
     """Act only with weights of this version or a newer one."""
+    number: builtins.int
+    """Counts the run's leases, from 0."""
     def __init__(
         self,
         *,
         version: builtins.int = ...,
+        number: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["number", b"number", "version", b"version"]) -> None: ...
 
 global___AdmitResponse = AdmitResponse
 
@@ -307,20 +311,50 @@ global___RenewResponse = RenewResponse
 class ReleaseRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class CountersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TICKET_FIELD_NUMBER: builtins.int
     UNUSED_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    EPISODES_FIELD_NUMBER: builtins.int
+    COUNTERS_FIELD_NUMBER: builtins.int
     unused: builtins.bool
     """No step was taken under it, so its items count as never produced, and not as abandoned."""
+    reason: builtins.str
+    """What its items are dropped as, if not "abandoned"."""
     @property
     def ticket(self) -> global___Ticket: ...
+    @property
+    def episodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[headrace.v1.play_pb2.Episode]:
+        """As in a Put."""
+
+    @property
+    def counters(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     def __init__(
         self,
         *,
         ticket: global___Ticket | None = ...,
         unused: builtins.bool = ...,
+        reason: builtins.str = ...,
+        episodes: collections.abc.Iterable[headrace.v1.play_pb2.Episode] | None = ...,
+        counters: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ticket", b"ticket", "unused", b"unused"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["counters", b"counters", "episodes", b"episodes", "reason", b"reason", "ticket", b"ticket", "unused", b"unused"]) -> None: ...
 
 global___ReleaseRequest = ReleaseRequest
 

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class LearnerServiceStub(object):
-    """Hands weights to collectors. Weights are a serialised `Tensors`, normaliser statistics included.
+    """Hands weights to collectors. A control run's are a serialised `Tensors`, normaliser statistics
+    included. An agent run's are the trained ones alone, in the safetensors format.
     """
 
     def __init__(self, channel):
@@ -53,7 +54,8 @@ class LearnerServiceStub(object):
 
 
 class LearnerServiceServicer(object):
-    """Hands weights to collectors. Weights are a serialised `Tensors`, normaliser statistics included.
+    """Hands weights to collectors. A control run's are a serialised `Tensors`, normaliser statistics
+    included. An agent run's are the trained ones alone, in the safetensors format.
     """
 
     def WatchWeights(self, request, context):
@@ -105,7 +107,8 @@ def add_LearnerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class LearnerService(object):
-    """Hands weights to collectors. Weights are a serialised `Tensors`, normaliser statistics included.
+    """Hands weights to collectors. A control run's are a serialised `Tensors`, normaliser statistics
+    included. An agent run's are the trained ones alone, in the safetensors format.
     """
 
     @staticmethod

@@ -18,7 +18,9 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class LearnerServiceStub:
-    """Hands weights to collectors. Weights are a serialised `Tensors`, normaliser statistics included."""
+    """Hands weights to collectors. A control run's are a serialised `Tensors`, normaliser statistics
+    included. An agent run's are the trained ones alone, in the safetensors format.
+    """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     WatchWeights: grpc.UnaryStreamMultiCallable[
@@ -42,7 +44,9 @@ class LearnerServiceStub:
     """
 
 class LearnerServiceAsyncStub:
-    """Hands weights to collectors. Weights are a serialised `Tensors`, normaliser statistics included."""
+    """Hands weights to collectors. A control run's are a serialised `Tensors`, normaliser statistics
+    included. An agent run's are the trained ones alone, in the safetensors format.
+    """
 
     WatchWeights: grpc.aio.UnaryStreamMultiCallable[
         headrace.v1.learner_pb2.WatchWeightsRequest,
@@ -65,7 +69,9 @@ class LearnerServiceAsyncStub:
     """
 
 class LearnerServiceServicer(metaclass=abc.ABCMeta):
-    """Hands weights to collectors. Weights are a serialised `Tensors`, normaliser statistics included."""
+    """Hands weights to collectors. A control run's are a serialised `Tensors`, normaliser statistics
+    included. An agent run's are the trained ones alone, in the safetensors format.
+    """
 
     @abc.abstractmethod
     def WatchWeights(

@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import headrace.v1.chat_pb2
 import headrace.v1.space_pb2
 import headrace.v1.tensor_pb2
 import sys
@@ -59,6 +60,7 @@ class DescribeResponse(google.protobuf.message.Message):
     MAX_SLOTS_FIELD_NUMBER: builtins.int
     SEGMENT_STEPS_FIELD_NUMBER: builtins.int
     SPACES_FIELD_NUMBER: builtins.int
+    CHAT_FIELD_NUMBER: builtins.int
     max_slots: builtins.int
     """The most slots that one stream may have. Put any more in further streams."""
     segment_steps: builtins.int
@@ -67,17 +69,44 @@ class DescribeResponse(google.protobuf.message.Message):
     def spaces(self) -> headrace.v1.space_pb2.Spaces:
         """Absent until known. A run without an environment of its own takes those of its first stream."""
 
+    @property
+    def chat(self) -> global___ChatLimits:
+        """Set for an agent run, in place of the fields above."""
+
     def __init__(
         self,
         *,
         max_slots: builtins.int = ...,
         segment_steps: builtins.int = ...,
         spaces: headrace.v1.space_pb2.Spaces | None = ...,
+        chat: global___ChatLimits | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["spaces", b"spaces"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["max_slots", b"max_slots", "segment_steps", b"segment_steps", "spaces", b"spaces"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["chat", b"chat", "spaces", b"spaces"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chat", b"chat", "max_slots", b"max_slots", "segment_steps", b"segment_steps", "spaces", b"spaces"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
+
+@typing.final
+class ChatLimits(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_SIZE_FIELD_NUMBER: builtins.int
+    MAX_TURNS_FIELD_NUMBER: builtins.int
+    STEP_TIMEOUT_FIELD_NUMBER: builtins.int
+    group_size: builtins.int
+    max_turns: builtins.int
+    step_timeout: builtins.float
+    """Seconds that an episode may stay silent after a Start or a Reply."""
+    def __init__(
+        self,
+        *,
+        group_size: builtins.int = ...,
+        max_turns: builtins.int = ...,
+        step_timeout: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["group_size", b"group_size", "max_turns", b"max_turns", "step_timeout", b"step_timeout"]) -> None: ...
+
+global___ChatLimits = ChatLimits
 
 @typing.final
 class PlayRequest(google.protobuf.message.Message):
@@ -85,19 +114,23 @@ class PlayRequest(google.protobuf.message.Message):
 
     OPEN_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
+    CHAT_FIELD_NUMBER: builtins.int
     @property
     def open(self) -> global___Open: ...
     @property
     def step(self) -> global___Step: ...
+    @property
+    def chat(self) -> headrace.v1.chat_pb2.ChatRequest: ...
     def __init__(
         self,
         *,
         open: global___Open | None = ...,
         step: global___Step | None = ...,
+        chat: headrace.v1.chat_pb2.ChatRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["kind", b"kind", "open", b"open", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["kind", b"kind", "open", b"open", "step", b"step"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["open", "step"] | None: ...
+    def HasField(self, field_name: typing.Literal["chat", b"chat", "kind", b"kind", "open", b"open", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chat", b"chat", "kind", b"kind", "open", b"open", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["open", "step", "chat"] | None: ...
 
 global___PlayRequest = PlayRequest
 
@@ -106,16 +139,20 @@ class PlayResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ACT_FIELD_NUMBER: builtins.int
+    CHAT_FIELD_NUMBER: builtins.int
     @property
     def act(self) -> global___Act: ...
+    @property
+    def chat(self) -> headrace.v1.chat_pb2.ChatResponse: ...
     def __init__(
         self,
         *,
         act: global___Act | None = ...,
+        chat: headrace.v1.chat_pb2.ChatResponse | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["act", b"act", "kind", b"kind"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["act", b"act", "kind", b"kind"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["act"] | None: ...
+    def HasField(self, field_name: typing.Literal["act", b"act", "chat", b"chat", "kind", b"kind"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["act", b"act", "chat", b"chat", "kind", b"kind"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["act", "chat"] | None: ...
 
 global___PlayResponse = PlayResponse
 
@@ -342,19 +379,31 @@ class Episode(google.protobuf.message.Message):
     TOTAL_REWARD_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     SUCCESS_FIELD_NUMBER: builtins.int
+    STATUS_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    TRANSCRIPT_FIELD_NUMBER: builtins.int
     total_reward: builtins.float
     """The sum of the rewards, unscaled and undiscounted."""
     steps: builtins.int
     success: builtins.bool
+    status: headrace.v1.chat_pb2.Status.ValueType
+    """The rest is for agent runs, in which a step is a turn."""
+    cause: builtins.str
+    """Why it was not scored."""
+    transcript: builtins.str
+    """Only a few have one."""
     def __init__(
         self,
         *,
         total_reward: builtins.float = ...,
         steps: builtins.int = ...,
         success: builtins.bool | None = ...,
+        status: headrace.v1.chat_pb2.Status.ValueType = ...,
+        cause: builtins.str = ...,
+        transcript: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_success", b"_success", "success", b"success"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_success", b"_success", "steps", b"steps", "success", b"success", "total_reward", b"total_reward"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_success", b"_success", "cause", b"cause", "status", b"status", "steps", b"steps", "success", b"success", "total_reward", b"total_reward", "transcript", b"transcript"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_success", b"_success"]) -> typing.Literal["success"] | None: ...
 
 global___Episode = Episode

@@ -61,15 +61,17 @@ class PlayServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Play(self, request_iterator, context):
-        """Drives a fixed set of slots, each of which is one environment.
+        """In an agent run, carries episodes of chat: see ChatRequest. To leave, close the sending side. An
+        episode does not outlive its stream.
 
-        Send one Open, then answer each Act with one Step. Between segments the next Act may be long in
+        In a control run, drives a fixed set of slots, each of which is one environment. Send one
+        Open, then answer each Act with one Step. Between segments the next Act may be long in
         coming, because the learner has enough data. To leave, close the sending side. Doing so after the
         Step that answers `ends_segment` loses nothing; at any other time the unfinished segment is dropped.
 
         The stream ends with one of:
         OK                   the run is over, or you left.
-        UNAVAILABLE          open a new stream with the current observations; the episodes go on.
+        UNAVAILABLE          open a new stream; control episodes go on, from their current observations.
         INVALID_ARGUMENT     a message was malformed or out of turn, or the spaces are not the run's.
         DEADLINE_EXCEEDED    an Act had no answer within the run's `env.step_timeout`.
         RESOURCE_EXHAUSTED   a message was larger than 64 MiB.

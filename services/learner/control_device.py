@@ -1,0 +1,56 @@
+"""A control algorithm on the learner's devices: one program for the whole update."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from headrace import algorithms, codec, compilation, segment, trees
+from headrace.algorithms import Batch, Metrics, State
+from headrace.config import Config
+from headrace.errors import InputError
+from headrace.services.learner.device import Device, Packed, Portion, if_finite
+from headrace.services.learner.progress import Contents
+from headrace.spaces import Spaces
+
+
+class ControlDevice(Device):
+    def __init__(self, config: Config, spaces: Spaces) -> None:
+        compilation.choose_cpu_threads(compilation.is_small(config, spaces))
+        super().__init__()
+        self._config, self._spaces = config, spaces
+        if config.batch_items % self._mesh.size:
+            raise InputError(
+                f"a batch of {config.batch_items} items does not divide among {self._mesh.size} devices: "
+                "change algorithm.batch_steps or algorithm.segment_steps"
+            )
+        self._algorithm = algorithms.build(config, spaces)
+
+    def compile(self, state: State) -> None:
+        def update(state: State, batch: Batch) -> tuple[State, Metrics]:
+            return if_finite(state, *self._algorithm.update(state, batch))
+
+        specs = self._copied.spec, self._split.spec
+        spread = jax.shard_map(update, mesh=self._mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
+        shapes = {
+            name: jax.ShapeDtypeStruct(array.shape, jax.dtypes.canonicalize_dtype(array.dtype), sharding=self._split)
+            for name, array in segment.empty_batch(self._config, self._spaces).items()
+        }
+        self._program = jax.jit(spread).lower(state, shapes).compile(compilation.options(self._config))
+
+    def pack(self, portions: Sequence[Portion]) -> Packed:
+        batch = segment.read_batch(portions)
+        contents = Contents(batch["reward"].size, int(batch["ended"].sum()))
+        return Packed(jax.block_until_ready(jax.device_put(batch, self._split)), int(batch["version"].min()), contents)
+
+    def serialise_weights(self, state: State) -> bytes:
+        return codec.dumps(trees.flatten(state["actor"]))
+
+    def _new_state(self, abstract: bool) -> State:
+        init: Any = jax.jit(lambda seed: self._algorithm.init(jax.random.key(seed)), out_shardings=self._copied)
+        state: State = (init.eval_shape if abstract else init)(np.uint32(self._config.seed))
+        return state
+
+    def _update(self, state: State, batch: Batch) -> Any:
+        return self._program(state, batch)

@@ -1,0 +1,1 @@
+"""The tasks of the agent presets, and the small models that come with them."""
