@@ -15,7 +15,7 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/headrace train halfcheetah
 
-test: lint examples/node/node_modules
+test: lint examples/node/node_modules .venv/.oracles .venv-openenv/.installed
 	PATH="$(PATH):$$(command -v node >/dev/null || $(CONDA) nodejs 22)" $(BIN)/pytest $(ARGS)
 
 lint: .venv/.developing
@@ -47,6 +47,17 @@ constraints: setup
 
 .venv/.developing: .venv/.installed
 	$(INSTALL) --group dev
+	touch $@
+
+# The tests check the decoder against `transformers`. pip, unlike uv, takes a CPU build that is already at hand.
+.venv/.oracles: .venv/.developing
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch==2.13.0
+	touch $@
+
+# A real OpenEnv server for the tests, apart because it needs an older `mcp` than Headrace does.
+.venv-openenv/.installed: | .venv/bin/uv
+	$(BIN)/uv venv --quiet --clear --python .venv/bin/python .venv-openenv
+	$(BIN)/uv pip install --quiet --python .venv-openenv openenv==0.10.0
 	touch $@
 
 examples/node/node_modules: examples/node/package-lock.json | setup

@@ -75,7 +75,7 @@ class Agent(Section):
 class Tasks(Section):
     source: str | None = key(
         None,
-        "A JSONL, CSV or Parquet file, `reasoning-gym:NAME`, or `module:function`. Unset: a task is only a seed.",
+        "A JSONL, CSV, TSV or Parquet file, `reasoning-gym:NAME`, or `module:function`. Unset: a task is only a seed.",
         min_length=1,
     )
     eval_source: str | None = key(None, "The held-out tasks. Unset: a share of `tasks.source`.", min_length=1)
@@ -95,7 +95,7 @@ class GroupAlgorithm(Staleness):
         "skip", "For a group with nothing to tell apart: compute it anyway, leave it out, or play another."
     )
     row_tokens: Int | None = key(
-        None, "Tokens that a device takes at a time. Unset: `sampler.context_tokens`.", ge=MIN_CONTEXT_TOKENS
+        None, "The most tokens that a device takes at a time. Unset: twice `sampler.context_tokens`.", ge=MIN_CONTEXT_TOKENS
     )
     minibatches: Int = key(1, "Optimiser steps in each pass over a batch.", ge=1)
     epochs: Int = key(1, "Passes over each batch.", ge=1)
@@ -176,7 +176,7 @@ class AgentConfig(Run):
 
     @property
     def row_tokens(self) -> int:
-        return self.algorithm.row_tokens or self.sampler.context_tokens
+        return self.algorithm.row_tokens or 2 * self.sampler.context_tokens
 
     @model_validator(mode="after")
     def _can_make_progress(self) -> Self:

@@ -18,7 +18,7 @@ from headrace.episodes import Tally
 from headrace.errors import InputError
 from headrace.play import Player
 from headrace.step import Step
-from headrace.v1.play_pb2 import DescribeRequest, Episode
+from headrace.v1.play_pb2 import DescribeRequest, DescribeResponse, Episode
 from headrace.v1.play_pb2_grpc import PlayServiceStub
 from headrace.waiting import together
 
@@ -66,8 +66,7 @@ async def play_async(
         raise InputError("count must be 1 for an environment, and at least 1 for an id or a factory")
     factory = _factory(env)
     seed = secrets.randbits(32) if seed is None else seed
-    token = token or os.environ.get("HEADRACE_TOKEN")
-    metadata = [("authorization", f"Bearer {token}")] if token else []
+    metadata = credentials(token)
     played, leaving = Played(), asyncio.Event()
 
     async def step(slots: envs.Slots, actions: Arrays, _: bool) -> Step:
@@ -82,7 +81,10 @@ async def play_async(
         played.returns.extend(episode.total_reward for episode in episodes)
 
     async with rpc.channel(address) as channel:
-        streams = -(-count // await _max_slots(channel, address, metadata, patience))
+        run = await describe(channel, address, metadata, patience)
+        if run.HasField("chat"):
+            raise InputError("the run trains a language model: use headrace.agent_client")
+        streams = -(-count // run.max_slots)
         with ExitStack() as stack:
             players = []
             for index in range(streams):
@@ -104,12 +106,21 @@ def _factory(env: gym.Env[Any, Any] | envs.Factory | str) -> envs.Factory:
     return partial(gym.Wrapper, env) if isinstance(env, gym.Env) else env
 
 
-async def _max_slots(channel: grpc.aio.Channel, address: str, metadata: list[tuple[str, str]], patience: float) -> int:
+def credentials(token: str | None) -> list[tuple[str, str]]:
+    token = token or os.environ.get("HEADRACE_TOKEN")
+    return [("authorization", f"Bearer {token}")] if token else []
+
+
+async def describe(
+    channel: grpc.aio.Channel, address: str, metadata: list[tuple[str, str]], patience: float
+) -> DescribeResponse:
     stub: Any = PlayServiceStub(channel)
     try:
         async with asyncio.timeout(patience):
-            run = await rpc.retrying(lambda: stub.Describe(DescribeRequest(), metadata=metadata, wait_for_ready=True))
+            run: DescribeResponse = await rpc.retrying(
+                lambda: stub.Describe(DescribeRequest(), metadata=metadata, wait_for_ready=True)
+            )
     except TimeoutError:
         message = f"no gateway with a run answered at {address} within {patience:g} s"
         raise rpc.StatusError(grpc.StatusCode.UNAVAILABLE, message) from None
-    return int(run.max_slots)
+    return run

@@ -36,7 +36,7 @@ def run(main: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> None:
         raise InputError("HEADRACE_LOG must be debug, info, warning or error")
     logging.getLogger("headrace").setLevel(level)
 
-    _keep_freed_memory()
+    keep_freed_memory()
 
     async def with_signals() -> None:
         draining = asyncio.Event()
@@ -47,7 +47,7 @@ def run(main: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> None:
     uvloop.run(with_signals())
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """By default glibc returns each block's memory to the system, and every page of the next one faults."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

@@ -37,10 +37,10 @@ def test_reasoning_gym_brings_its_verifier(in_world, script):
 def test_a_verifier_that_evaluates_answers_runs_no_code(in_world, script, tmp_path):
     async def work(world):
         task = await world.task(0)
-        replies = task["answer"], f"open('{tmp_path}/ran', 'w')", "9**9**9"
+        replies = task["answer"], f"open('{tmp_path}/ran', 'w')", "9**9**9", "9**(9**9)", "((9**99)**99)**99"
         return [(await world.play(task, script(text))).success for text in replies]
 
-    assert in_world(work, tasks={"source": "reasoning-gym:countdown"}) == [True, False, False]
+    assert in_world(work, tasks={"source": "reasoning-gym:countdown"}) == [True] + [False] * 4
     assert not (tmp_path / "ran").exists()
 
 

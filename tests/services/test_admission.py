@@ -43,16 +43,17 @@ class Simulation:
     async def admit(self):
         for stream, sequence in list(self.waiting.items()):
             width, pace = self.streams[stream]
-            if (version := await self.store.apply("admit", f"{stream}:{sequence}", width, stream)) is not None:
+            if (grant := await self.store.apply("admit", f"{stream}:{sequence}", width, stream)) is not None:
                 del self.waiting[stream]
                 self.books["granted"] += width
-                self.after(pace * self.random.lognormvariate(0, 1), self.finisher(stream, sequence, int(version)))
+                version, _ = map(int, grant.split())
+                self.after(pace * self.random.lognormvariate(0, 1), self.finisher(stream, sequence, version))
 
     def finisher(self, stream, sequence, version):
         async def finish():
             ticket = f"{stream}:{sequence}"
             if self.random.random() < 0.05:
-                await self.store.apply("release", ticket, 0)
+                await self.store.apply("release", ticket, "abandoned", b"", "{}")
             else:
                 arguments = "put", ticket, stream, sequence, version, json.dumps([ticket, version]), "", "{}"
                 assert await self.store.apply(*arguments) == await self.store.apply(*arguments)

@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import json
+import math
 import re
 from collections.abc import Mapping
 from functools import lru_cache, partial
@@ -18,11 +19,21 @@ _FORMULA = re.compile(
     r"""(?:
         (?:a?(?:sin|cos|tan)h?|exp|log|ln|sqrt|pi|[A-Z]+|[a-z_])(?![A-Za-z_])  # no name that reaches a builtin
       | \d*\.\d+ | \d+                                                        # no attribute
-      | \*\*\s*(?!\d{3}|\d+\s*\*\*)                                           # no huge power
-      | \*(?!\*) | [-+/^()\[\],\s]                                            # no string
+      | [-+*/^()\[\],\s]                                                       # no string
     )*+""",
     re.ASCII | re.VERBOSE,
 )
+_POWER = re.compile(r"(\)?)\s*(?:\*\*|\^)\s*(?:(\()?-?(\d{1,2}|[a-z])(?(2)(?:/\d{1,2})?\))(?![\w(]|[\s.\d]*(?:\*\*|\^)))?")
+_MAX_FORMULA, _MAX_EXPONENT = 2000, 1000
+
+
+def _is_modest_formula(text: str) -> bool:
+    """Whether working it out is sure to be quick: no list is multiplied, and every power is small, nested ones too."""
+    if len(text) > _MAX_FORMULA or not _FORMULA.fullmatch(text) or ("*" in text and re.search(r"[\[,]", text)):
+        return False
+    powers = [(bracket, exponent) for bracket, _, exponent in _POWER.findall(text)]
+    nested = math.prod(max(int(exponent), 1) for bracket, exponent in powers if bracket and exponent.isdigit())
+    return all(exponent for _, exponent in powers) and nested <= _MAX_EXPONENT
 
 
 class Puzzles:
@@ -60,7 +71,7 @@ class Puzzles:
         _, opened, rest = text.rpartition("<answer>")
         answer = (rest.partition("</answer>")[0] if opened else text).strip()
         # Some verifiers run the answer as Python, in this process, so they are shown nothing but a formula.
-        if self._evaluates and not _FORMULA.fullmatch(answer):
+        if self._evaluates and not _is_modest_formula(answer):
             return 0.0, False
         reward = float(self._dataset.score_answer(answer, entry))
         return reward, reward >= 1

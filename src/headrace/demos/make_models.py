@@ -88,7 +88,7 @@ def calculator(folder: Path) -> None:
 def _calculator_tokenizer() -> Tokenizer:
     """Byte-level BPE. Digits and operators stay single, and the fixed parts of a tool call become a token each."""
     tokenizer = Tokenizer(models.BPE())
-    alone = pre_tokenizers.Split(Regex(r"[0-9+*-]| (?:plus|minus|times)|[,?]$"), "isolated")
+    alone = pre_tokenizers.Split(Regex(r"[0-9+*-]|plus|minus|times"), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([alone, pre_tokenizers.ByteLevel(False, use_regex=False)])
     tokenizer.decoder = decoders.ByteLevel()
     special = [f"<|{name}|>" for name in ("end", "tools", "system", "user", "assistant", "tool")]

@@ -41,6 +41,7 @@ def write(model: LanguageModel, weights: Iterable[tuple[str, Array]], target: Pa
     total = 0
     for number, shard in enumerate(_shards(weights, jnp.dtype(dtype)), 1):
         safetensors.numpy.save_file(shard, target / (file := f"model-{number:05}.safetensors"), {"format": "pt"})
+        shutil.copymode(target / "config.json", target / file)  # safetensors makes it private
         homes |= dict.fromkeys(shard, file)
         total += sum(array.nbytes for array in shard.values())
     if number == 1:
