@@ -1,6 +1,7 @@
 """Batched inference on tokens. Replies join and leave the batch between any two calls to the device."""
 
 import asyncio
+import hashlib
 import heapq
 import queue
 import time
@@ -101,7 +102,8 @@ class Sampler:
 
         `context` carries an episode's cache from turn to turn, and must be `forget`ten in the end.
         """
-        request = _Request(party, context, prompt, np.random.default_rng(key).random((max_tokens, 2), np.float32))
+        bits = np.frombuffer(hashlib.shake_128(repr(tuple(key)).encode()).digest(8 * max_tokens), "<u4")
+        request = _Request(party, context, prompt, (bits >> 8).reshape(-1, 2) * 2.0**-24)
         self._inbox.put(request)
         try:
             while drawn := await request.answers.get():

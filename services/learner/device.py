@@ -74,8 +74,9 @@ class Device(ABC):
 
 
 def if_finite(before: State, after: State, metrics: Metrics) -> tuple[State, Metrics]:
-    sound = jnp.isfinite(sum(jnp.sum(leaf * 0.0) for leaf in jax.tree.leaves(after)))
-    return jax.tree.map(lambda new, old: jnp.where(sound, new, old), after, before), metrics | {"skipped": ~sound}
+    sound = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(after)]).all()
+    # A `where` for each of many weights would take XLA minutes to compile.
+    return jax.lax.cond(sound, lambda: after, lambda: before), metrics | {"skipped": ~sound}
 
 
 def read_metrics(metrics: Metrics) -> dict[str, float]:

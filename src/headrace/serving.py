@@ -44,7 +44,8 @@ def run(main: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> None:
             asyncio.get_running_loop().add_signal_handler(number, draining.set)
         await first(main(draining), _tidy_memory())
 
-    uvloop.run(with_signals())
+    # Not `uvloop.run`, which would then wait for any thread that is still compiling or updating.
+    uvloop.new_event_loop().run_until_complete(with_signals())
 
 
 def keep_freed_memory() -> None:

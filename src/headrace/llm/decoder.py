@@ -129,7 +129,7 @@ class Decoder(nnx.Module):
         layers = (Layer(build, _within(source, f"layers.{i}"), reach.window) for i, reach in enumerate(a.layers))
         self.layers = nnx.List(layers)
         self.norm = Norm(a, _within(source, "norm"), a.width)
-        self.head = None if a.tied else nnx.Param(source("lm_head.weight", (a.vocabulary, a.width)))
+        self.untied_head = None if a.tied else nnx.Param(source("lm_head.weight", (a.vocabulary, a.width)))
 
     def __call__(
         self, tokens: jax.Array, positions: jax.Array, attend: Attend, caches: Any = None, remat: bool = False
@@ -144,12 +144,19 @@ class Decoder(nnx.Module):
             updated.append(cache)
         return self.norm(x), updated
 
+    @property
+    def head(self) -> jax.Array:
+        return (self.embedding if self.untied_head is None else self.untied_head)[...]
+
     def logits(self, hidden: jax.Array) -> jax.Array:
-        """[N, width] -> float32 [N, vocabulary]."""
-        dtype, cap = self.build.dtype, self.build.architecture.logit_cap
-        head = (self.embedding if self.head is None else self.head)[...].astype(dtype)
-        logits = jnp.einsum("nw,vw->nv", hidden.astype(dtype), head, preferred_element_type=jnp.float32)
-        return cap * jnp.tanh(logits / cap) if cap else logits
+        return logits(self.build, self.head, hidden)
+
+
+def logits(build: Build, head: jax.Array, hidden: jax.Array) -> jax.Array:
+    """[vocabulary, width] and [N, width] -> float32 [N, vocabulary]."""
+    operands, cap = (x.astype(build.dtype) for x in (hidden, head)), build.architecture.logit_cap
+    products = jnp.einsum("nw,vw->nv", *operands, preferred_element_type=jnp.float32)
+    return cap * jnp.tanh(products / cap) if cap else products
 
 
 def _turn(rope: Rope, positions: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from headrace.errors import InputError, one_line
-from headrace.llm.decoder import Decoder
+from headrace.llm.decoder import Decoder, logits
 from headrace.llm.model import LanguageModel
 
 log = logging.getLogger(__name__)
@@ -123,19 +123,40 @@ def log_probs(
     gradient. The wanted tokens go first, so the chunks that hold only prompts and observations are skipped.
     """
 
-    def score(hidden: jax.Array, targets: jax.Array) -> jax.Array:
-        logits = decoder.logits(hidden) / temperature
-        return jnp.take_along_axis(logits, targets[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
+    def score(head: jax.Array, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+        scaled = logits(build, head, hidden) / temperature
+        return jnp.take_along_axis(scaled, targets[:, None], axis=1)[:, 0] - jax.nn.logsumexp(scaled, axis=1)
 
-    @jax.checkpoint
-    def score_if_wanted(chunk: tuple[jax.Array, jax.Array, jax.Array]) -> Any:
-        return jax.lax.cond(chunk[2].any(), score, lambda *_: jnp.zeros(size), *chunk[:2])
-
-    count, vocabulary = len(targets), decoder.build.architecture.vocabulary
-    most = max(_CHUNK_LOGITS // vocabulary, _MIN_CHUNK if jax.default_backend() == "cpu" else 8 * _MIN_CHUNK)
+    build, count = decoder.build, len(targets)
+    least = _MIN_CHUNK if jax.default_backend() == "cpu" else 8 * _MIN_CHUNK
+    most = max(_CHUNK_LOGITS // build.architecture.vocabulary, least)
     size = max(n for n in range(1, min(most, count) + 1) if count % n == 0)
     if size == count:
-        return jnp.where(wanted, score(hidden, targets), 0)
+        return jnp.where(wanted, score(decoder.head, hidden, targets), 0)
     order = jnp.argsort(~wanted).reshape(-1, size)
-    scores = jax.lax.map(score_if_wanted, (hidden[order], targets[order], wanted[order]))
+    scores = _by_chunks(score, decoder.head, hidden[order], targets[order], -(-wanted.sum() // size))
     return jnp.where(wanted, jnp.zeros(count).at[order].set(scores), 0)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _by_chunks(score: Any, head: jax.Array, hidden: jax.Array, targets: jax.Array, chunks: jax.Array) -> Any:
+    """Scores only the first `chunks`. JAX cannot differentiate a loop of unknown length by itself."""
+
+    def add(index: jax.Array, scores: jax.Array) -> jax.Array:
+        return scores.at[index].set(score(head, hidden[index], targets[index]))
+
+    return jax.lax.fori_loop(0, chunks, add, jnp.zeros(targets.shape))
+
+
+def _back_by_chunks(score: Any, inputs: tuple[jax.Array, ...], slopes: jax.Array) -> tuple[Any, ...]:
+    head, hidden, targets, chunks = inputs
+
+    def add(index: jax.Array, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        _, back = jax.vjp(lambda *wrt: score(*wrt, targets[index]), head, hidden[index])
+        to_head, to_hidden = back(slopes[index])
+        return sums[0] + to_head, sums[1].at[index].set(to_hidden)
+
+    return *jax.lax.fori_loop(0, chunks, add, (jnp.zeros_like(head), jnp.zeros_like(hidden))), None, None
+
+
+_by_chunks.defvjp(lambda score, *inputs: (_by_chunks(score, *inputs), inputs), _back_by_chunks)
