@@ -1,6 +1,7 @@
 """Held-out success of `calculator`: asynchronous, synchronous, and without the importance weights."""
 
 import argparse
+import json
 
 import runs
 
@@ -9,19 +10,23 @@ parser.add_argument("--seeds", type=int, default=3)
 args = parser.parse_args()
 runs.ENVIRONMENT["JAX_PLATFORMS"] = "cpu"
 
-STALE = {"algorithm.max_staleness": 16, "env.count": 2176}
+STALE, OFF = {"algorithm.max_staleness": 16, "env.count": 2176}, {"algorithm.importance": "off"}
 SETTINGS = {
     "asynchronous": {},
     "synchronous": {"algorithm.max_staleness": 0},
-    "weights off": {"algorithm.importance": "off"},
+    "weights off": OFF,
+    "staleness 16": STALE,
+    "staleness 16, weights off": STALE | OFF,
 }
-for name, flags in SETTINGS.items():
-    for seed in range(args.seeds):
+with runs.trained("calculator", {"stop.updates": 1}) as (run_dir, _):
+    print(f"before: {runs.evaluate(run_dir, '--episodes', '1000', '--base')['success_rate']:.1%}")
+for seed in range(args.seeds):
+    for name, flags in SETTINGS.items():
         with runs.trained("calculator", flags | {"seed": seed}) as (run_dir, summary):
-            if name == "asynchronous" and not seed:
-                print(f"before: {runs.evaluate(run_dir, '--episodes', '1000', '--base')['success_rate']:.1%}")
             success = runs.evaluate(run_dir, "--episodes", "1000")["success_rate"]
+            rows = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+            reached = next((f"{row['seconds']:.0f} s" for row in rows if row["success_rate"] >= 0.9), "never")
         print(
-            f"{name}, seed {seed}: {success:.1%} after {summary['updates']} updates, {summary['seconds']:.0f} s", end=""
+            f"{name}, seed {seed}: {success:.1%} after {summary['seconds']:.0f} s; 90% in training: {reached}",
+            flush=True,
         )
-        print(f", {summary['episodes_per_second']:.0f} episodes/s, stopped by {summary['stop_reason']}", flush=True)

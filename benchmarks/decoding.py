@@ -20,9 +20,10 @@ from headrace.waiting import first
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64])
+parser.add_argument("--longest", type=int, default=128, help="tokens in a prompt; the shortest has an eighth of that")
 args = parser.parse_args()
 serving.keep_freed_memory()
-config = configure.build({"algorithm.name": "grpo", "env.count": 0, "sampler.context_tokens": 256})
+config = configure.build({"algorithm.name": "grpo", "env.count": 0, "sampler.context_tokens": args.longest + 128})
 sampler = Sampler(config)
 sampler.newest.set(sampler.policy(0, sampler.model.first_trained(0)))
 model = transformers.AutoModelForCausalLM.from_pretrained(config.model.id, dtype=torch.float32)
@@ -56,7 +57,10 @@ async def compare() -> None:
     for batch in args.batches:
         rates = []
         for _ in range(3):
-            prompts = [random.integers(100, 20_000, length).tolist() for length in random.integers(16, 129, batch)]
+            prompts = [
+                random.integers(100, 20_000, length).tolist()
+                for length in random.integers(args.longest // 8, args.longest + 1, batch)
+            ]
             start = time.perf_counter()
             lengths = await ours(prompts, random.integers(16, 129, batch).tolist())
             middle = time.perf_counter()

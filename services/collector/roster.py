@@ -103,7 +103,9 @@ class Roster:
         self._short.append(team)
         self._hand_out()
         try:
-            await team.over.wait()
+            await asyncio.wait_for(team.over.wait(), self._config.env.group_timeout)
+        except TimeoutError:
+            self.stop(team, Ending("timed_out", cause="env.group_timeout"))
         finally:
             self.stop(team, Ending("cancelled", cause="the collector stopped"))
             self.teams.remove(team)
@@ -133,9 +135,7 @@ class Roster:
             await asyncio.sleep(_TICK_SECONDS)
             now = time.monotonic()
             for team in self.teams:
-                if now - team.began > env.group_timeout:
-                    self.stop(team, Ending("timed_out", cause="env.group_timeout"))
-                elif not team.playing and now - team.active > (env.step_timeout if team.ended else _UNWANTED_SECONDS):
+                if not team.playing and now - team.active > (env.step_timeout if team.ended else _UNWANTED_SECONDS):
                     self.stop(team, Ending("cancelled"))  # nobody comes for the other members
                 for episode in list(team.playing):
                     # A gateway keeps the time of its own environments, and knows better what hung.

@@ -10,6 +10,7 @@ from headrace.chat import Ending, Message, Reply, Status, ToolCall, ToolSchema
 from headrace.errors import InputError, one_line
 from headrace.v1 import chat_pb2 as pb
 from headrace.v1.play_pb2 import PlayRequest, PlayResponse
+from headrace.waiting import cancel, first
 
 if TYPE_CHECKING:
     from headrace.serving import Context
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 MAX_EPISODES = 65536
 """On one stream."""
 _MAX_STOPS, _MAX_CAUSE, _MAX_DETAIL = 16, 120, 4000
+_WRITE_SECONDS = 2.0
 _ROLES = "system", "user", "assistant", "tool"
 Envelope = TypeVar("Envelope", PlayRequest, PlayResponse)
 
@@ -160,7 +162,6 @@ class ChatRemote:
 
     def __init__(self, context: "Context", opening: pb.ChatRequest) -> None:
         self._context, self.opening = context, opening
-        self.write = context.write
 
     @classmethod
     async def accept(cls, context: "Context", timeout: float) -> "ChatRemote":
@@ -171,6 +172,16 @@ class ChatRemote:
         yield self.opening
         while True:
             yield (await play.receive(self._context.read(), "chat", None)).chat
+
+    async def write(self, response: PlayResponse) -> None:
+        writing = asyncio.ensure_future(self._context.write(response))
+        try:
+            await asyncio.shield(writing)
+        except asyncio.CancelledError:
+            # gRPC loses the status of a call that ends while a write is under way.
+            await first(asyncio.wait([writing]), asyncio.sleep(_WRITE_SECONDS))
+            await cancel(writing)
+            raise
 
     async def interruption(self) -> None:
         """There is none: what comes during a wait is read after it."""

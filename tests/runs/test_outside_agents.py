@@ -114,10 +114,11 @@ def test_limits_and_bad_requests_come_back_as_openai_errors(opened):
         ({"n": 2}, "n: "),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"messages": [{"role": "wizard", "content": ""}]}, "role must be"),
-        ({"messages": [{"role": "user", "content": "1" * 500}], "stream": True}, "context_length_exceeded"),
+        ({"messages": [{"role": "user", "content": "1" * 500}], "stream": True}, "context_tokens"),
     ]:
-        with pytest.raises(openai.BadRequestError, match=named):
+        with pytest.raises(openai.BadRequestError, match=named) as refusal:
             api.chat.completions.create(**asked | change)
+    assert refusal.value.code == "context_length_exceeded"
     with pytest.raises(openai.AuthenticationError):
         api.with_options(api_key="guess").chat.completions.create(**asked)
     with pytest.raises(openai.PermissionDeniedError):
@@ -146,7 +147,7 @@ def play_raw(run, *requests):
         stub, metadata = PlayServiceStub(channel), client.credentials(TOKEN)
         assert stub.Describe(DescribeRequest(), metadata=metadata, wait_for_ready=True).chat.group_size == 8
         try:
-            for response in stub.Play(iter(sending.get, None), metadata=metadata):
+            for response in stub.Play(iter(sending.get, None), metadata=metadata, timeout=60):
                 yield response.chat, sending.put
         finally:
             sending.put(None)

@@ -7,8 +7,10 @@ from harness import ROOT, assert_balanced, summary
 
 import headrace
 
+STORED = ROOT / "tests" / "stored"
 
-@pytest.mark.parametrize("stored", sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name)
+
+@pytest.mark.parametrize("stored", sorted(STORED.glob("format-?")), ids=lambda path: path.name)
 def test_a_stored_run_scores_and_resumes(stored, tmp_path):
     run, before = shutil.copytree(stored, tmp_path / "run"), summary(stored)
     assert headrace.evaluate(run, episodes=5)["mean_return"] > 400
@@ -16,4 +18,16 @@ def test_a_stored_run_scores_and_resumes(stored, tmp_path):
     assert after["env_steps"] == before["env_steps"] + 1024
     assert after["mean_return"] > 200
     assert after["ledger"]["trained"] == before["ledger"]["trained"] + 32
+    assert_balanced(after["ledger"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", sorted(STORED.glob("format-?-agent")), ids=lambda path: path.name)
+def test_a_stored_agent_run_scores_exports_and_resumes(stored, tmp_path):
+    run, before = shutil.copytree(stored, tmp_path / "run"), summary(stored)
+    assert headrace.evaluate(run)["success_rate"] > 0.6
+    assert (headrace.export(run) / "model.safetensors").exists()
+    after = headrace.train(resume=True, quiet=True, run_dir=run, stop={"updates": before["updates"] + 1}).summary
+    assert after["endings"]["done"] > before["endings"]["done"]
+    assert after["ledger"]["trained"] == before["ledger"]["trained"] + 16
     assert_balanced(after["ledger"])

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 from headrace.agents import inline
 from headrace.agents.calculator import calculator
@@ -57,3 +58,9 @@ def comparison(seed: int) -> Task:
     """For the `smollm` preset."""
     first, second = random.Random(seed).sample(range(10, 100), 2)
     return {"prompt": f"Which is larger, {first} or {second}?", "answer": max(first, second)}
+
+
+@inline
+def named_first(task: Task, text: str) -> bool:
+    """Whether the reply's first number is the answer, as in "82 is larger than 37"."""
+    return re.findall("[0-9]+", text)[:1] == [str(task["answer"])]

@@ -1,4 +1,7 @@
-"""Makes the models in presets/models. `python -m headrace.demos.make_models` takes a few minutes on two cores."""
+"""Makes the models in presets/models. `python -m headrace.demos.make_models` takes a few minutes on two cores.
+
+A stored run may hold only adapters for one of these, so a model that changes needs a new name.
+"""
 
 import json
 import shutil

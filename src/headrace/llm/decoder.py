@@ -146,7 +146,7 @@ class Decoder(nnx.Module):
 
     @property
     def head(self) -> jax.Array:
-        return (self.embedding if self.untied_head is None else self.untied_head)[...]
+        return jnp.asarray((self.embedding if self.untied_head is None else self.untied_head)[...])
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         return logits(self.build, self.head, hidden)
@@ -155,7 +155,7 @@ class Decoder(nnx.Module):
 def logits(build: Build, head: jax.Array, hidden: jax.Array) -> jax.Array:
     """[vocabulary, width] and [N, width] -> float32 [N, vocabulary]."""
     operands, cap = (x.astype(build.dtype) for x in (hidden, head)), build.architecture.logit_cap
-    products = jnp.einsum("nw,vw->nv", *operands, preferred_element_type=jnp.float32)
+    products: jax.Array = jnp.einsum("nw,vw->nv", *operands, preferred_element_type=jnp.float32)
     return cap * jnp.tanh(products / cap) if cap else products
 
 

@@ -42,11 +42,11 @@ def pinned(model: Model) -> Model:
 def _download(name: str, revision: str | None, weights: bool) -> Path:
     with needs_extra("collector"):
         from huggingface_hub import snapshot_download
-        from huggingface_hub.utils import disable_progress_bars
-    disable_progress_bars("huggingface_hub.snapshot_download")  # a count of files, shown even if all are cached
+        from huggingface_hub.utils.tqdm import disable_progress_bars
     try:
         patterns = TEXT_FILES + _WEIGHT_FILES * weights
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        with disable_progress_bars():  # or each start would show them, even with every file in the cache
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:
         reason = one_line(error)[:300]
         raise InputError(f"model.id: {name!r} is no folder, and Hugging Face did not give it: {reason}") from None
