@@ -135,3 +135,9 @@ def test_a_users_own_files_are_never_overwritten(tmp_path):
 def test_the_config_reference_is_up_to_date():
     fresh = subprocess.run([sys.executable, ROOT / "docs" / "config.py"], capture_output=True, text=True, check=True)
     assert fresh.stdout == (ROOT / "docs" / "config.md").read_text(), "run `make docs`"
+
+
+def test_another_variant_of_grpo_brings_its_own_defaults_but_keeps_chosen_settings():
+    saved = configure.to_keys(configure.build({"tasks.source": "a:b", "algorithm.clip_low": 0.1}))
+    settings = configure.build(configure.override(saved, {"algorithm.name": "gspo"})).algorithm
+    assert (settings.ratio, settings.minibatches, settings.clip_high, settings.clip_low) == ("sequence", 2, 4e-4, 0.1)

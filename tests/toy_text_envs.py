@@ -51,3 +51,14 @@ class Straggling(SayA):
 class Constant(SayA):
     def step(self, reply):
         return Outcome("", 1, True)
+
+
+class Blocking(SayA):
+    async def step(self, reply):
+        time.sleep(3600 if next(_made) == 3 else 0)
+        return super().step(reply)
+
+
+class Breaking(SayA):
+    def reset(self):
+        return super().reset() if next(_made) < 64 else {}["gone"]

@@ -278,7 +278,7 @@ end
 function operations.release(ticket, reason, episodes, counters)
   if call('SET', prefix .. 'released:' .. ticket, 1, 'NX', 'PX', LEASE_MS) and episodes .. counters ~= '{}' then
     report(episodes, counters)
-    call('LTRIM', EPISODES, -MAX_REPORTS, -1) -- if every lease is released, no commit ever takes them
+    call('LTRIM', EPISODES, -MAX_REPORTS, -1) -- in case no learner is there to take them
   end
   cancel(ticket, reason ~= '' and reason)
   grant()
@@ -337,7 +337,8 @@ function operations.take(epoch, version)
 
   -- Dropping favours fast environments, so beyond a set share we wait, if waiting would save anything.
   local now_lost, lost_anyway = doomed(version)
-  if now_lost > lost_anyway and dropped('stale') + now_lost > run.drop_share * run.produced then
+  local candidates = run.trained + run.leased + run.queued + run.in_update + dropped('stale')
+  if now_lost > lost_anyway and dropped('stale') + now_lost > run.drop_share * candidates then
     return false
   end
 
@@ -385,6 +386,13 @@ function operations.commit(epoch, version)
     refuse('FAILED_PRECONDITION', 'version ' .. version .. ' is not the next to commit, or was never taken')
   end
   return {ledger(), call('LRANGE', REPORTED, 0, -1)}
+end
+
+function operations.collect(epoch)
+  fence(epoch)
+  local episodes = call('LRANGE', EPISODES, 0, -1)
+  call('DEL', EPISODES)
+  return episodes
 end
 
 function operations.finish(epoch)

@@ -107,6 +107,11 @@ class Buffer(buffer_pb2_grpc.BufferServiceServicer):
         return response
 
     @_unary
+    async def TakeEpisodes(self, request: pb.TakeEpisodesRequest) -> pb.TakeEpisodesResponse:
+        reports = await self._store.apply("collect", request.epoch)
+        return pb.TakeEpisodesResponse(episodes=pb.CommitResponse.FromString(b"".join(reports)).episodes)
+
+    @_unary
     async def End(self, request: pb.EndRequest) -> pb.EndResponse:
         await self._store.apply("finish", request.epoch)
         return pb.EndResponse()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import secrets
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 
 from headrace import chat_wire
 from headrace.agent_config import AgentConfig
-from headrace.chat import NO_ROOM, SCORED, Ending, Message, OutOfContext, Reply, Status
+from headrace.chat import NO_ROOM, SCORED, Ending, Message, OutOfContext, Reply, Status, ToolSchema
 from headrace.group import Member, Tokens
 from headrace.llm import tool_calls
 from headrace.services.collector.kv_cache import Context
@@ -19,6 +20,7 @@ from headrace.v1.play_pb2 import Episode
 
 _MAX_TOKEN_CHARACTERS = 32  # on average: a text longer than that allows is refused without being encoded
 _MAX_REWARD = 1e30
+_MARK = secrets.token_hex(16)
 
 
 class Conversation:
@@ -28,6 +30,7 @@ class Conversation:
         self._sequences: list[Tokens] = []
         self._text = ""  # what the last sequence says, without its final stop token
         self._replies: dict[int, tuple[Any, str]] = {}  # by place in the messages: how to know it, and its whole text
+        self._messages: list[Message] = []  # and as what messages
         self._limit: Status | None = None
         self._longest = 0
         self.turns = 0
@@ -41,17 +44,19 @@ class Conversation:
         if max(turn.ByteSize() / _MAX_TOKEN_CHARACTERS, len(turn.messages)) > settings.context_tokens:
             raise self._refusal("out_of_context", too_long)
         messages, tools = chat_wire.read_turn(turn)
-        text = self._format.render([self._as_sampled(*numbered) for numbered in enumerate(messages)], tools)
-        sequence, given = self._continue(text)
+        shown = [self._as_sampled(*numbered) for numbered in enumerate(messages)]
+        text = self._format.render(shown, tools)
+        sequence, given = self._continue(text, shown, tools)
         prompt = sequence.token + given
         asked, room = min(turn.max_tokens or math.inf, settings.turn_tokens), settings.context_tokens - len(prompt)
         if room < 1 or not prompt:
             raise self._refusal("out_of_context", too_long)
 
-        drawn, said, stopped = await self._draw(turn, prompt, int(min(asked, room)), on_text)
-        content, calls = tool_calls.read(said, self._format.bare_calls) if tools else (said, ())
+        drawn, said, stopped = await self._draw(turn, text, prompt, int(min(asked, room)), on_text)
+        answer, reasoning = self._format.without_reasoning(text, said)
+        content, calls = tool_calls.read(answer, self._format.bare_calls) if tools else (answer, ())
         cut_short = not stopped and drawn.token[-1] not in self._format.stops
-        reply = Reply(content, calls, cut_short, len(prompt), len(drawn.token))
+        reply = Reply(content, calls, cut_short, len(prompt), len(drawn.token), reasoning)
 
         if not sequence.token:
             self._sequences.append(sequence)
@@ -59,6 +64,7 @@ class Conversation:
         sequence.extend(drawn)
         whole = self._format.decode(drawn.token) if stopped else said
         self._text = text + self._format.seal(whole)
+        self._messages = [*shown, {"role": "assistant", "content": whole}]
         self._replies[len(messages)] = _signature(reply.message()), said
         self._limit = "out_of_context" if cut_short and room < asked else None
         self._longest, self.turns = max(self._longest, len(drawn.token)), self.turns + 1
@@ -100,17 +106,24 @@ class Conversation:
         signature, said = self._replies.get(place, (None, ""))
         return {"role": "assistant", "content": said} if signature and signature == _signature(message) else message
 
-    def _continue(self, text: str) -> tuple[Tokens, list[int]]:
+    def _continue(self, text: str, messages: list[Message], tools: list[ToolSchema]) -> tuple[Tokens, list[int]]:
         """The sequence that the text continues, or else a new one, and the tokens that it adds."""
-        if not self._sequences or not text.startswith(self._text):
+        known = len(self._messages)
+        if self._sequences and text.startswith(self._text):
+            added = text[len(self._text) :]
+        elif self._sequences and messages[:known] == self._messages and _gist(text).startswith(_gist(self._text)):
+            # The template has only trimmed a reply, or left out an empty thought, which is not worth a new sequence.
+            marked = [*messages[: known - 1], {"role": "assistant", "content": _MARK}, *messages[known:]]
+            added = self._format.render(marked, tools).partition(_MARK)[2]
+        else:
             return Tokens(), self._format.encode(text)
-        sequence, added = self._sequences[-1], text[len(self._text) :]
+        sequence = self._sequences[-1]
         if sequence.token[-1] in self._format.stops:
             added = self._format.without_stop(added)
         return sequence, self._format.encode(added, continues=True)
 
     async def _draw(
-        self, turn: Turn, prompt: list[int], max_tokens: int, on_text: Callable[[str], object]
+        self, turn: Turn, asked: str, prompt: list[int], max_tokens: int, on_text: Callable[[str], object]
     ) -> tuple[Tokens, str, bool]:
         """The sampled tokens, their text, and whether one of the turn's stop strings ended them."""
         key = self._config.seed, self._party.number, self._member, self.turns
@@ -127,7 +140,10 @@ class Conversation:
                     drawn.cut(next(n for n in ends if any(s in self._said(drawn.token[:n]) for s in turn.stop)))
                     text = self._said(drawn.token)
                     return drawn, text[: min(text.find(stop) for stop in turn.stop if stop in text)], True
-                if turn.stream and len(certain := self._certain(text, turn)) > shown:
+                if (
+                    turn.stream
+                    and len(certain := self._certain(self._format.without_reasoning(asked, text)[0], turn)) > shown
+                ):
                     on_text(certain[shown:])
                     shown = len(certain)
         return drawn, self._said(drawn.token), False
@@ -148,6 +164,10 @@ class Conversation:
             n for marker in markers for n in range(1, min(len(marker), len(text) + 1)) if text.endswith(marker[:n])
         )
         return text[: len(text) - max(begun, default=0)].rstrip()
+
+
+def _gist(text: str) -> str:
+    return "".join(text.split()).replace("<think></think>", "")
 
 
 def _signature(message: Message) -> Any:

@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from headrace import compilation
 from headrace.agent_config import AgentConfig
 from headrace.chat import SCORED, Ending
 from headrace.chat_wire import ChatRemote
 from headrace.group import Group
+from headrace.llm.model import LanguageModel
 from headrace.services.collector import weights
 from headrace.services.collector.leases import Lease, Leases, Producer
 from headrace.services.collector.roster import Roster, Team
@@ -36,6 +38,7 @@ class Groups:
     ) -> None:
         """This compiles, so call it in a thread."""
         self._config, self._leases, self._learner, self._counters = config, leases, learner, counters
+        compilation.choose_cpu_threads(LanguageModel(config.model).small)
         self._sampler = sampler = Sampler(config)
         self.term = Term(config, sampler, sampler.newest)
         self._roster = Roster(config, sampler)

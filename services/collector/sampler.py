@@ -14,7 +14,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from headrace import compilation
 from headrace.agent_config import AgentConfig
 from headrace.codec import Array, Arrays
 from headrace.errors import InputError
@@ -68,7 +67,6 @@ class Sampler:
         self.format = ChatFormat(config.model)
         if self.format.vocabulary > self.model.architecture.vocabulary + 1:  # Gemma's has a spare image token
             raise InputError("model.id: its tokenizer has more tokens than its config.json's vocab_size")
-        compilation.choose_cpu_threads(self.model.small)
         self._base = self.model.load_base(config.seed) if config.model.lora_rank else {}
         self._programs = Programs(config, self.model, self.format.stops)
         self._cells = Cells(self._programs.cells)
@@ -78,7 +76,7 @@ class Sampler:
         self._inbox: queue.SimpleQueue[_Request | Context | None] = queue.SimpleQueue()
         self._waiting: list[tuple[int, int, _Request]] = []
         self._running: list[_Request] = []
-        self._arrivals, self._steps = count(), 1
+        self._arrivals, self._steps, self._latest_group = count(), 1, 0
 
     def load(self, version: int, weights: bytes) -> Policy:
         return self.policy(version, self.model.loads(weights))
@@ -134,7 +132,10 @@ class Sampler:
         while not self._inbox.empty() or not (self._running or self._waiting or forgotten):
             match self._inbox.get():
                 case _Request() as request:
-                    heapq.heappush(self._waiting, (request.party.number, next(self._arrivals), request))
+                    # An evaluation's numbers are its own, so it takes its turn with the newest group.
+                    number = self._latest_group if request.party.fixed else request.party.number
+                    self._latest_group = max(self._latest_group, number)
+                    heapq.heappush(self._waiting, (number, next(self._arrivals), request))
                 case Context() as context:
                     context.forgotten = True
                     forgotten.append(context)

@@ -16,25 +16,20 @@ from headrace.waiting import Latest
 _MAX_CORRECTIONS = 2
 
 
-class _Format(BaseModel):
-    type: Literal["text"]
-
-
 class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
 class Completion(BaseModel):
-    """A request. What would change the distribution, such as `temperature`, is ignored: the run decides that."""
+    """A request. What would change the distribution, such as `temperature` or `response_format`, is ignored."""
 
     messages: list[Message] = Field(min_length=1)
     tools: list[ToolSchema] | None = None
-    tool_choice: Literal["auto", "none"] | None = None
+    tool_choice: Any = None
     max_tokens: int | None = Field(None, ge=1, lt=2**32)
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**32)
     stop: str | list[str] | None = None
     n: Literal[1] | None = None
-    response_format: _Format | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
 
@@ -77,7 +72,7 @@ class Session:
         tools = asked.tools or [] if asked.tool_choice != "none" else []
         options: dict[str, Any] = {
             "max_tokens": asked.max_completion_tokens or asked.max_tokens,
-            "stop": [asked.stop] if isinstance(asked.stop, str) else asked.stop or [],
+            "stop": list(filter(None, [asked.stop] if isinstance(asked.stop, str) else asked.stop or [])),
             "on_text": (lambda text: turn.text.set((turn.text.value or "") + text)) if asked.stream else None,
         }
         messages = ours + asked.messages[len(theirs) :] if asked.messages[: len(theirs)] == theirs else asked.messages
@@ -99,7 +94,12 @@ class Session:
 
 def whole(turn: Turn, reply: Reply) -> dict[str, Any]:
     message = reply.message() | ({"content": None} if reply.tool_calls and not reply.content else {})
-    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(reply)}
+    choice = {
+        "index": 0,
+        "message": message | _reasoning(reply),
+        "logprobs": None,
+        "finish_reason": _finish_reason(reply),
+    }
     return turn.head | {"object": "chat.completion", "choices": [choice], "usage": _usage(reply)}
 
 
@@ -117,12 +117,16 @@ async def chunks(turn: Turn) -> AsyncIterator[dict[str, Any]]:
         yield chunk(opening | {"content": text[sent:]})
         opening, sent = {}, len(text)
     reply = turn.reply.result()
-    yield chunk(opening | {"content": reply.content[sent:]})
+    yield chunk(opening | {"content": reply.content[sent:]} | _reasoning(reply))
     for index, call in enumerate(reply.message().get("tool_calls", ())):
         yield chunk({"tool_calls": [{"index": index, **call}]})
     yield chunk({}, _finish_reason(reply))
     if turn.asked.stream_options and turn.asked.stream_options.include_usage:
         yield head | {"choices": [], "usage": _usage(reply)}
+
+
+def _reasoning(reply: Reply) -> dict[str, str]:
+    return {"reasoning_content": reply.reasoning} if reply.reasoning else {}
 
 
 def _finish_reason(reply: Reply) -> str:

@@ -28,12 +28,14 @@ from headrace.services.learner.progress import Progress, Update
 from headrace.services.learner.publisher import Published, Publisher
 from headrace.spaces import Spaces
 from headrace.v1 import buffer_pb2 as pb
+from headrace.v1.chat_pb2 import STATUS_FAILED, STATUS_TIMED_OUT
 from headrace.waiting import Latest, first
 
 log = logging.getLogger(__name__)
 
 _ROW_SECONDS = 0.5
 _BOARD_SECONDS = 10.0
+_STALL_SECONDS = 2.0
 _COMMIT_GRACE_SECONDS = 3.0
 _MAX_SKIPS_IN_A_ROW = 20
 
@@ -117,6 +119,8 @@ class Loop:
             await asyncio.sleep(_COMMIT_GRACE_SECONDS)
 
         chores = [self._keep_checkpoints(), self._keep_board()]
+        if isinstance(self._config, AgentConfig):
+            chores.append(self._keep_reporting(epoch))
         if self._config.eval.every_steps:
             chores.append(self._keep_best(self._config.eval.every_steps))
         try:
@@ -195,6 +199,21 @@ class Loop:
         while True:
             await asyncio.sleep(self._config.checkpoint.every_seconds)
             await self.save()
+
+    async def _report_failures(self, epoch: int) -> None:
+        """Episodes come with commits. If they are all failing there are none, so this fetches them."""
+        episodes = (await rpc.call(self._buffer.TakeEpisodes, pb.TakeEpisodesRequest(epoch=epoch))).episodes
+        self._progress.book(episodes)
+        transcripts.write(self._run, self._progress.totals["updates"], episodes)
+        if any(episode.status in (STATUS_FAILED, STATUS_TIMED_OUT) for episode in episodes):
+            self._metrics.write(self._progress.report(self._progress.latest))
+
+    async def _keep_reporting(self, epoch: int) -> None:
+        while True:
+            before = self._progress.latest
+            await asyncio.sleep(_STALL_SECONDS)
+            if self._progress.latest is before:
+                await self._report_failures(epoch)
 
     async def _keep_board(self) -> None:
         while True:

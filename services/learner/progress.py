@@ -15,7 +15,14 @@ from headrace.episodes import score
 from headrace.v1.buffer_pb2 import Ledger
 from headrace.v1.play_pb2 import Episode
 
-RATES = "steps_per_second", "episodes_per_second", "learner_busy", "tokens_per_second", "padding"
+RATES = (
+    "steps_per_second",
+    "episodes_per_second",
+    "learner_busy",
+    "tokens_per_second",
+    "padding",
+    "sequences_per_episode",
+)
 _TOTALS = "updates", "env_steps", "episodes", "skipped_updates", "max_staleness_trained"
 _MAX_CAUSES = 100
 
@@ -27,6 +34,7 @@ class Contents(NamedTuple):
     episodes: int = 0  # that ended in it
     tokens: int = 0  # that the devices computed
     slots: int = 0  # those, and their padding
+    sequences: int = 0
 
 
 class Update(NamedTuple):
@@ -69,16 +77,7 @@ class Progress:
         totals["env_steps"] += update.contents.steps
         totals["skipped_updates"] += update.skipped
         totals["max_staleness_trained"] = max(totals["max_staleness_trained"], update.staleness)
-        for episode in episodes:
-            if episode.status:
-                self._endings[status_name(episode.status)] += 1
-            if cause := episode.cause:
-                self._causes[cause if cause in self._causes or len(self._causes) < _MAX_CAUSES else "other"] += 1
-                continue
-            totals["episodes"] += 1
-            # A copy, or each would keep its whole message alive.
-            success = episode.success if episode.HasField("success") else None
-            self._recent.append(Episode(total_reward=episode.total_reward, steps=episode.steps, success=success))
+        self.book(episodes)
         self._busy += update.seconds
         self._trained = Contents(*map(operator.add, self._trained, update.contents))
         self._updates_here += 1
@@ -86,6 +85,18 @@ class Progress:
         if self._updates_here == self._config.algorithm.max_staleness + 3:
             self._steady = self._latest
         self._latest = self.mark()
+
+    def book(self, episodes: Iterable[Episode]) -> None:
+        for episode in episodes:
+            if episode.status:
+                self._endings[status_name(episode.status)] += 1
+            if cause := episode.cause:
+                self._causes[cause if cause in self._causes or len(self._causes) < _MAX_CAUSES else "other"] += 1
+                continue
+            self.totals["episodes"] += 1
+            # A copy, or each would keep its whole message alive.
+            success = episode.success if episode.HasField("success") else None
+            self._recent.append(Episode(total_reward=episode.total_reward, steps=episode.steps, success=success))
 
     @property
     def seconds(self) -> float:
@@ -110,7 +121,7 @@ class Progress:
         """The totals, and the rates from `since`, or from the end of warm-up, to the latest update."""
         start, end, ledger = since or self._steady, self._latest, self.ledger
         elapsed = end.time - start.time or math.inf
-        steps, episodes, tokens, slots = map(operator.sub, end.trained, start.trained)
+        steps, episodes, tokens, slots, sequences = map(operator.sub, end.trained, start.trained)
         return {
             "seconds": round(self.seconds, 3),
             **self.totals,
@@ -119,6 +130,7 @@ class Progress:
             "steps_per_second": steps / elapsed,
             "episodes_per_second": episodes / elapsed,
             **({"tokens_per_second": tokens / elapsed, "padding": 1 - tokens / slots} if slots else {}),
+            **({"sequences_per_episode": sequences / episodes} if sequences else {}),
             "learner_busy": min(1.0, (end.busy - start.busy) / elapsed),
             **self._statuses(),
             "ledger": {

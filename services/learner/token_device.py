@@ -1,21 +1,25 @@
 """An agent algorithm on the learner's devices: one program for each length of row, and one for the optimiser."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from headrace import compilation
 from headrace.agent_config import AgentConfig
 from headrace.algorithms import DATA, Metrics, State
 from headrace.algorithms.token_update import Rows, TokenUpdate
+from headrace.errors import InputError
 from headrace.group import Group
 from headrace.llm.model import LanguageModel, Weights
 from headrace.services.learner.device import Device, Packed, Portion, if_finite
 from headrace.services.learner.progress import Contents
 
+_BYTES_A_WEIGHT = 28  # a gradient, and two versions with Adam's state: at the least
 Sums = tuple[Weights, Metrics]
 
 
@@ -24,6 +28,7 @@ class TokenDevice(Device):
         self._config, self._model = config, LanguageModel(config.model)
         compilation.choose_cpu_threads(self._model.small)
         super().__init__()
+        self._require_memory()
         self._pieces = TokenUpdate(config, self._model, self._mesh.size)
         needs_base = config.model.lora_rank or config.algorithm.kl_weight
         self._frozen = self._model.load_base(config.seed, self._copied) if needs_base else {}
@@ -76,11 +81,22 @@ class TokenDevice(Device):
         turns = [int(turns) for group in groups for turns in group.turns]
         batch = jax.block_until_ready(jax.device_put(steps, self._split))
         return Packed(
-            batch, min(group.oldest_version for group in groups), Contents(sum(turns), len(turns), sum(tokens), slots)
+            batch,
+            min(group.oldest_version for group in groups),
+            Contents(sum(turns), len(turns), sum(tokens), slots, sum(len(group.length) for group in groups)),
         )
 
     def serialise_weights(self, state: State) -> bytes:
         return self._model.dumps(state["actor"])
+
+    def _require_memory(self) -> None:
+        trained = sum(map(math.prod, self._model.trained.values()))
+        needed, limit = _BYTES_A_WEIGHT * trained, (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        if limit and needed > limit:
+            raise InputError(
+                f"training {trained / 1e9:.1f} billion weights takes about {needed / 1e9:.0f} GB on each device, "
+                f"which has {limit / 1e9:.0f} GB: set model.lora_rank"
+            )
 
     def _new_state(self, abstract: bool) -> State:
         init = jax.jit(self._pieces.init, out_shardings=self._copied)
@@ -93,9 +109,17 @@ class TokenDevice(Device):
             return self._programs[name, rows.whole.shape[-1]](*before, state["actor"], self._frozen, rows, *after)
 
         steps = [[(rows, None if self._one_step else run("assess", rows)) for rows in rounds] for rounds in batch]
+        logged = []
         for rounds in steps * self._config.algorithm.epochs:
             sums = self._zeros()
             for rows, log_old in rounds:
                 sums = run("add", rows, sums, after=(log_old,))
             state, metrics = self._step(state, sums)
-        return state, metrics
+            logged.append(metrics)
+        return state, _merged(jax.device_get(logged))
+
+
+def _merged(steps: list[Metrics]) -> Any:
+    """The mean of each, over the steps that had any token to take it of. So `skipped` is above 0 if any was."""
+    columns = {name: np.array([step[name] for step in steps], float) for name in steps[0]}
+    return {name: np.nan if np.isnan(values).all() else np.nanmean(values) for name, values in columns.items()}

@@ -13,10 +13,12 @@ from typing import Any
 
 from headrace import rpc
 from headrace.agents import Agent, Environment, run_episode
+from headrace.agents.blocking import interrupting
 from headrace.chat import SCORED, Ending, Task
 from headrace.chat_link import Episode, Link
 from headrace.client import Played, credentials, describe
 from headrace.errors import HeadraceError, InputError
+from headrace.failures import FailureWatch
 
 
 def play(environment: Callable[[Task], Environment], address: str, **options: Any) -> Played:
@@ -47,6 +49,7 @@ async def play_async(
 
     Raises:
         headrace.rpc.StatusError: The gateway refused the client, or stayed away.
+        HeadraceError: Every episode fails.
     """
     if count < 1:
         raise InputError("count must be at least 1")
@@ -56,10 +59,11 @@ async def play_async(
         if not run.HasField("chat"):
             raise InputError("the run trains a control policy: use headrace.client")
         limits: dict[str, Any] = {"max_turns": run.chat.max_turns, "step_timeout": run.chat.step_timeout}
+        limits["system"] = run.chat.system or None
 
         async def play_one(episode: Episode) -> Ending:
             task = {"group": episode.group} | episode.task
-            ending = await episode.guard(run_episode(environment, agent, task, episode.ask, **limits))
+            ending = await run_episode(environment, agent, task, episode.ask, **limits)
             played.steps += episode.turns
             if ending.status in SCORED:
                 played.episodes += 1
@@ -68,7 +72,9 @@ async def play_async(
                 leaving.set()
             return ending
 
-        await Link(channel, metadata, patience).keep_playing(play_one, count, leaving)
+        with interrupting(run.chat.step_timeout / 2):
+            watch = FailureWatch(play_one, run.chat.group_size)
+            await Link(channel, metadata, patience).keep_playing(watch.play, count, leaving)
     return played
 
 

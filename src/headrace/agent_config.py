@@ -95,7 +95,9 @@ class GroupAlgorithm(Staleness):
         "skip", "For a group with nothing to tell apart: compute it anyway, leave it out, or play another."
     )
     row_tokens: Int | None = key(
-        None, "The most tokens that a device takes at a time. Unset: twice `sampler.context_tokens`.", ge=MIN_CONTEXT_TOKENS
+        None,
+        "The most tokens that a device takes at a time. Unset: twice `sampler.context_tokens`.",
+        ge=MIN_CONTEXT_TOKENS,
     )
     minibatches: Int = key(1, "Optimiser steps in each pass over a batch.", ge=1)
     epochs: Int = key(1, "Passes over each batch.", ge=1)
@@ -139,7 +141,8 @@ def _variant(name: str, **defaults: Any) -> type[GRPO]:
 
 DAPO = _variant("DAPO", equal_rewards="replace", overlong_share=0.2)
 DrGRPO = _variant("DrGRPO", advantage="centred", average="constant")
-GSPO = _variant("GSPO", ratio="sequence", average="episode", clip_low=3e-4, clip_high=4e-4)
+# With one optimiser step a batch, its ratio would always be 1.
+GSPO = _variant("GSPO", minibatches=2, ratio="sequence", average="episode", clip_low=3e-4, clip_high=4e-4)
 RLOO = _variant("RLOO", advantage="leave_one_out", average="constant")
 
 
@@ -153,7 +156,7 @@ class AgentConfig(Run):
     tasks: Tasks = Field(default_factory=Tasks)
     algorithm: SerializeAsAny[GroupAlgorithm] = Field(default_factory=GRPO)
 
-    FIXED: ClassVar = ("algorithm.name",)
+    FIXED: ClassVar = "algorithm.name", "tasks.held_out"
     WEIGHTS: ClassVar = (
         *("model.id", "model.revision", "model.random_weights", "model.overrides"),
         *("model.lora_rank", "model.lora_alpha"),

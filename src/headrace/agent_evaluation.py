@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from headrace import chat_wire
 from headrace.agent_config import AgentConfig
@@ -22,17 +21,21 @@ _EPISODES = 200
 def play_held_out(config: AgentConfig, trained: Arrays | None, episodes: int | None, seed: int) -> list[Episode]:
     """One episode of each task, with the most likely tokens. Without `trained`, the model is as it was at the start."""
 
-    async def main() -> Any:
-        async with open_world(config.model_copy(update={"seed": seed})) as world:
+    async def main() -> list[Episode]:
+        async with open_world(config.model_copy(update={"seed": seed}), training=False) as world:
             await world.task(0, True)
             count = min(episodes or _EPISODES, world.held_out_count or episodes or _EPISODES)
             small = config.sampler.model_copy(update={"batch": min(config.sampler.batch, count)})
             sampler = await asyncio.to_thread(Sampler, config.model_copy(update={"sampler": small}))
             policy = sampler.policy(0, sampler.model.first_trained(config.seed) if trained is None else trained)
-            return await first(sampler.run(), _play(world, sampler, [Party(number, policy) for number in range(count)]))
+            parties = [Party(number, policy) for number in range(count)]
+            return list(await first(sampler.run(), _play(world, sampler, parties)))
 
-    with ThreadPoolExecutor(1) as thread:  # the caller may have an event loop of its own
-        played: list[Episode] = thread.submit(asyncio.run, main()).result()
+    if asyncio._get_running_loop():  # as in a notebook
+        with ThreadPoolExecutor(1) as thread:
+            played = thread.submit(asyncio.run, main()).result()
+    else:
+        played = asyncio.run(main())  # on this thread, Ctrl-C can reach it
     if all(episode.cause for episode in played):
         raise HeadraceError(f"no episode could be scored: {Counter(e.cause for e in played).most_common(1)[0][0]}")
     return played

@@ -34,12 +34,14 @@ class Reply:
     """One turn of the model."""
 
     content: str
-    """The text, without the tool calls."""
+    """The text, without the reasoning and the tool calls."""
     tool_calls: tuple[ToolCall, ...] = ()
     cut_short: bool = False
     """Whether it reached its limit of tokens."""
     prompt_tokens: int = 0
     reply_tokens: int = 0
+    reasoning: str = ""
+    """What a model whose template knows `<think>` wrote in there."""
 
     def message(self) -> Message:
         """What to add to the conversation. The next turn then continues from the very tokens that were sampled."""

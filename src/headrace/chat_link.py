@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -83,13 +83,6 @@ class Episode:
             raise InputError(reply.content)
         self.turns += 1
         return chat_wire.read_reply(reply)
-
-    async def guard(self, playing: Awaitable[Ending]) -> Ending:
-        """How `playing` ends. If it lets a refusal of `ask` through, the episode has failed."""
-        try:
-            return await playing
-        except InputError as error:
-            return Ending("failed", cause="its messages were refused", detail=str(error))
 
     def finish(self, ending: Ending) -> None:
         """Only the first call counts."""

@@ -97,12 +97,20 @@ def write_reply(episode: int, reply: Reply) -> pb.Reply:
         tool_calls=[pb.ToolCall(**vars(call)) for call in reply.tool_calls],
         prompt_tokens=reply.prompt_tokens,
         reply_tokens=reply.reply_tokens,
+        reasoning=reply.reasoning,
     )
 
 
 def read_reply(reply: pb.Reply) -> Reply:
     cut_short = reply.kind == pb.REPLY_KIND_CUT_SHORT
-    return Reply(reply.content, _read_calls(reply.tool_calls), cut_short, reply.prompt_tokens, reply.reply_tokens)
+    return Reply(
+        reply.content,
+        _read_calls(reply.tool_calls),
+        cut_short,
+        reply.prompt_tokens,
+        reply.reply_tokens,
+        reply.reasoning,
+    )
 
 
 def status_code(status: Status) -> Any:

@@ -102,12 +102,17 @@ def _algorithm_name(keys: Keys) -> object:
 def override(keys: Keys, overrides: Keys) -> Keys:
     """`keys` with the overrides on top.
 
-    Any `stop` key among them replaces all the earlier ones, and another algorithm keeps only the settings it has.
-    Another model does not keep the revision.
+    Any `stop` key among them replaces all the earlier ones. Another algorithm keeps only the settings that it has,
+    and brings its own defaults. Another model does not keep the revision.
     """
     if (name := overrides.get("algorithm.name")) and name != _algorithm_name(keys):
-        known = dict(fields(settings_class(name)))
-        keys = {key: value for key, value in keys.items() if key in known or not key.startswith("algorithm.")}
+        before = ALGORITHMS.get(str(_algorithm_name(keys)))
+        old, new = (
+            {key: field.default for key, field in fields(settings)}
+            for settings in (before[1] if before else sections.Algorithm, settings_class(name))
+        )
+        outdated = {key for key in keys if key not in new or (key in old and keys[key] == old[key] != new[key])}
+        keys = {key: value for key, value in keys.items() if key not in outdated or not key.startswith("algorithm.")}
     if any(key.startswith("stop.") for key in overrides):
         keys = {key: value for key, value in keys.items() if not key.startswith("stop.")}
     if overrides.get("model.id", keys.get("model.id")) != keys.get("model.id"):

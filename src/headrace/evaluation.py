@@ -43,7 +43,9 @@ def evaluate(
 
         changes = ({"env.id": env_id} if env_id else {}) | ({"tasks.eval_source": tasks} if tasks else {})
         changed = cast(AgentConfig, configure.build(configure.to_keys(config) | changes))
-        played = play_held_out(changed, None if base else checkpoints.load_weights(checkpoint), episodes, seed)
+        start = RunDir.checkpoint_of(config.init_from)[1] if base and config.init_from else None
+        weights = start if base else checkpoint
+        played = play_held_out(changed, checkpoints.load_weights(weights) if weights else None, episodes, seed)
     elif tasks or base:
         raise InputError("only an agent run has tasks, and a base model")
     else:

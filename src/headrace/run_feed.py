@@ -48,10 +48,13 @@ class RunFeed(Latest[Run]):
     async def describe(self) -> DescribeResponse:
         run = await self.get()
         if isinstance(config := run.config, AgentConfig):
-            size, turns = config.algorithm.group_size, config.agent.max_turns
-            return DescribeResponse(
-                chat=ChatLimits(group_size=size, max_turns=turns, step_timeout=config.env.step_timeout)
+            limits = ChatLimits(
+                group_size=config.algorithm.group_size,
+                max_turns=config.agent.max_turns,
+                step_timeout=config.env.step_timeout,
+                system=config.agent.system or "",
             )
+            return DescribeResponse(chat=limits)
         spaces = run.spaces.to_proto() if run.spaces else None
         return DescribeResponse(max_slots=config.batch_items, segment_steps=config.segment_steps, spaces=spaces)
 

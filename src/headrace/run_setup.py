@@ -109,4 +109,4 @@ def _require_same(theirs: RunConfig, ours: RunConfig, keys: Iterable[str], where
     for key in keys:
         before, after = (operator.attrgetter(key)(config) for config in (theirs, ours))
         if before != after:
-            raise InputError(f"{key} is {before!r} {where}, and cannot change to {after!r}")
+            raise InputError(f"{key} is {json.dumps(before)} {where}, and cannot change to {json.dumps(after)}")

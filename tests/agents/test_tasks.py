@@ -49,6 +49,14 @@ def test_each_epoch_has_a_new_order_that_the_seed_fixes(tmp_path):
     assert sorted(prompts(source, source.held_out_count, True)) == ["px", "py"]
 
 
+def test_training_leaves_out_the_prompts_of_an_evaluation_file(tmp_path):
+    path = written(tmp_path / "a.jsonl", range(4))
+    source = tasks(path, eval_source=str(written(tmp_path / "b.jsonl", [1, 3, 9])))
+    assert set(prompts(source, 8)) == {"p0", "p2"}
+    with pytest.raises(InputError, match="none is left to train on"):
+        tasks(path, eval_source=str(path))
+
+
 def test_generated_prompts_fall_on_one_side_whatever_the_seed():
     one, other = (tasks("toy_agents:sums", seed, kwargs={"top": 9}, held_out=0.2) for seed in (0, 1))
     assert one.held_out_count is None

@@ -78,6 +78,10 @@ def test_other_discrete_games(play, script, name, reward):
     assert play(script("0", "I pick 1"), env={"id": name}, agent={"max_turns": 2}).reward == reward
 
 
+def test_naming_no_move_does_not_escape_the_cost_of_one(play, script):
+    assert play(script("no", "idea"), env={"id": "CliffWalking-v1"}, agent={"max_turns": 2}).reward <= -2
+
+
 @pytest.mark.parametrize(
     ("sections", "message"),
     [

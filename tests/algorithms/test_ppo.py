@@ -8,8 +8,8 @@ from gymnasium import spaces as gym
 from harness import ENVIRONMENT
 
 from headrace import algorithms, codec, configure, segment, trees
-from headrace.algorithms.ppo import clipped_loss
-from headrace.services.learner.device import Device
+from headrace.algorithms.objectives import clipped_loss
+from headrace.services.learner.control_device import ControlDevice
 from headrace.spaces import Spaces
 
 SPACES = Spaces(gym.Box(-5, 5, (3,)), gym.Discrete(2))
@@ -19,7 +19,7 @@ KEYS = {"env.count": 0, "algorithm.batch_steps": 256, "algorithm.segment_steps":
 def learner(**settings):
     """A compiled algorithm, its first state, and a batch of zeros that a uniform policy collected."""
     config = configure.build(KEYS | {f"algorithm.{key}": value for key, value in settings.items()})
-    device = Device(config, SPACES)
+    device = ControlDevice(config, SPACES)
     device.compile(state := device.initial_state({}, "none"))
     batch = {key: np.zeros_like(array) for key, array in segment.empty_batch(config, SPACES).items()}
     batch["log_prob"][:] = np.log(0.5)
@@ -34,8 +34,8 @@ def noisy(batch):
 
 def test_the_clipped_loss_agrees_with_rlax():
     ratios, advantages = np.random.default_rng(0).normal([[1], [0]], 0.3, (2, 100))
-    expected = rlax.clipped_surrogate_pg_loss(ratios, advantages, 0.2)
-    assert clipped_loss(ratios, advantages, 0.2).mean() == pytest.approx(float(expected), abs=1e-6)
+    expected = rlax.clipped_surrogate_pg_loss(ratios, advantages, 0.2, 0.2)
+    assert clipped_loss(ratios, advantages, 0.2, 0.2).mean() == pytest.approx(float(expected), abs=1e-6)
 
 
 def test_the_corrections_on_a_worked_example():
@@ -52,7 +52,7 @@ def test_the_critic_learns_to_look_past_a_time_limit_but_not_past_a_termination(
     device, state, batch = learner(gamma=0.8, learning_rate=3e-3)
     batch["reward"][:], batch["ended"][:], batch["terminated"][:] = 1, True, terminated
     for _ in range(60):
-        state = device.update(state, device.put(batch)).state
+        state = device.update(state, batch).state
     # Every observation standardises to zero, so only the biases matter.
     critic = trees.flatten(state["critic"])
     hidden = np.tanh(critic["params/hidden.0.bias"])
@@ -72,7 +72,7 @@ def test_each_epoch_uses_every_row_once():
 def test_an_update_that_is_not_finite_is_skipped():
     device, state, batch = learner()
     batch["reward"][0, 0] = 3e38
-    outcome = device.update(state, device.put(noisy(batch) | {"reward": batch["reward"]}))
+    outcome = device.update(state, noisy(batch) | {"reward": batch["reward"]})
     assert outcome.metrics["skipped"]
     np.testing.assert_equal(trees.flatten(outcome.state), trees.flatten(state))
 
@@ -81,7 +81,7 @@ def test_the_learning_rate_anneals_and_follows_the_kl():
     def rates(**settings):
         device, state, batch = learner(learning_rate=1e-3, **settings)
         for _ in range(4):
-            state, metrics, _ = device.update(state, device.put(noisy(batch)))
+            state, metrics, _ = device.update(state, noisy(batch))
             yield float(metrics["learning_rate"]) * 1000
 
     assert list(rates(anneal_steps=512)) == pytest.approx([1, 0.55, 0.1, 0.1], rel=1e-4)
@@ -91,7 +91,7 @@ def test_the_learning_rate_anneals_and_follows_the_kl():
 
 def updated():
     device, state, batch = learner(minibatches=1, epochs=3, learning_rate=1e-2)
-    return device.description, trees.flatten(device.update(state, device.put(noisy(batch))).state)
+    return device.description, trees.flatten(device.update(state, noisy(batch)).state)
 
 
 def test_four_devices_make_the_same_update_as_one():

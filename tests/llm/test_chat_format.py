@@ -59,7 +59,6 @@ def test_a_template_is_sandboxed_and_its_errors_are_named(template, named, tmp_p
         ("plain ", False, "plain ", []),
         ('ok\n<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>', False, "ok", [("f", '{"a": 1}')]),
         ('<tool_call>{"name": "f"}<tool_call>{"name": "g", "arguments": "{}"}', False, "", [("f", "{}"), ("g", "{}")]),
-        ("<think><tool_call>?</think>no", False, "<think><tool_call>?</think>no", []),
         ('{"name": "f", "parameters": {"a": 1}}', True, "", [("f", '{"a": 1}')]),
         ('{"answer": 1}', True, '{"answer": 1}', []),
     ],

@@ -179,3 +179,16 @@ def test_a_run_that_cannot_work_is_refused_in_one_line_and_leaves_nothing(flags,
     done = headrace("train", *flags, "--run-dir", tmp_path / "run")
     assert (done.returncode, done.stderr.count("\n"), list(tmp_path.iterdir())) == (2, 1, [])
     assert named in done.stderr
+
+
+@pytest.mark.slow
+def test_a_blocking_call_in_an_async_step_costs_only_its_episode(tmp_path):
+    done = train(tmp_path, "slow-tools", env__id="toy_text_envs:Blocking", env__step_timeout=6, stop__updates=6)
+    assert done["unscored_by_cause"]["step raised BlockedTheEventLoop"] == done["endings"]["failed"] == 1
+
+
+@pytest.mark.slow
+def test_failures_are_reported_even_if_they_leave_nothing_to_train_on(processes, tmp_path):
+    processes.start("train", "slow-tools", "--run-dir", tmp_path, "--env.id", "toy_text_envs:Breaking")
+    until(lambda: rows(tmp_path) and rows(tmp_path)[-1]["unscored_by_cause"].get("reset raised KeyError", 0) > 300)
+    assert "KeyError: 'gone'" in text_of(tmp_path)

@@ -14,7 +14,7 @@ import pytest
 from harness import ROOT, assert_balanced, summary, until
 
 from headrace import client
-from headrace.agent_client import sessions
+from headrace.agent_client import play, sessions
 from headrace.errors import HeadraceError, InputError
 from headrace.v1 import chat_pb2 as pb
 from headrace.v1.play_pb2 import DescribeRequest, Open, PlayRequest
@@ -108,11 +108,12 @@ def test_limits_and_bad_requests_come_back_as_openai_errors(opened):
     ((session, api),) = opened(1)
     asked = {"model": "m", "messages": [{"role": "user", "content": "What is 1 plus 2?"}]}
     assert [model.id for model in api.models.list()] == ["headrace:calculator"]
-    short = api.chat.completions.create(**asked, max_completion_tokens=1, temperature=0)
+    short = api.chat.completions.create(
+        **asked, max_completion_tokens=1, temperature=0, tool_choice="required", stop=""
+    )
     assert (short.choices[0].finish_reason, short.usage.completion_tokens) == ("length", 1)
     for change, named in [
         ({"n": 2}, "n: "),
-        ({"tool_choice": "required"}, "tool_choice"),
         ({"messages": [{"role": "wizard", "content": ""}]}, "role must be"),
         ({"messages": [{"role": "user", "content": "1" * 500}], "stream": True}, "context_tokens"),
     ]:
@@ -175,6 +176,11 @@ def test_a_stream_that_breaks_the_protocol_is_refused_with_the_cause(run, reques
     with pytest.raises(grpc.RpcError) as refusal:
         list(play_raw(run, request_))
     assert (refusal.value.code(), named in refusal.value.details()) == (grpc.StatusCode.INVALID_ARGUMENT, True)
+
+
+def test_a_client_whose_environment_never_works_is_told_why(run):
+    with pytest.raises(HeadraceError, match=r"first 64 episodes failed.*KeyError: 'level'"):
+        play(lambda task: task["level"], run[0], token=TOKEN)
 
 
 def test_the_control_client_is_told_what_to_use(run):

@@ -156,3 +156,32 @@ def test_a_session_tells_the_model_of_a_malformed_call_and_answers_a_retry_with_
     assert asyncio.run(harness()).content == "3"
     (sequence,) = talk.sequences
     assert "</tool_call>Error: the tool call is not valid JSON" in talk.sampler.format.decode(sequence.token)
+
+
+THINKING = "{% for m in messages %}{{ m.content.split('</think>')[-1] | trim }}<|end|>{% endfor %}"
+
+
+@pytest.mark.parametrize(("said", "opening"), [("down\n", ""), ("down", "<think>\n\n</think>\n")])
+def test_a_template_that_only_trims_or_drops_an_empty_thought_keeps_the_sequence(said, opening, tmp_path):
+    talk = Talk(*[said] * 3, model__id=copy_of("calculator", tmp_path, THINKING + opening + "{{ '' }}"))
+    messages = [QUESTION]
+    for _ in range(3):
+        messages += [talk(*messages, tools=[]).message(), {"role": "user", "content": "go"}]
+    (sequence,) = talk.sequences
+    expected = f"{QUESTION['content']}<|end|>" + "go<|end|>".join([f"{opening}{said}<|end|>"] * 3)
+    assert talk.sampler.format.decode(sequence.token, special=True) == expected
+
+
+@pytest.mark.parametrize(
+    ("said", "opening", "content", "reasoning"),
+    [
+        ("<think>\nhm\n</think>\n\n42", "", "42", "hm"),
+        ("hm</think>42", "<think>", "42", "hm"),
+        ("<think>" + CALL, "", "", CALL),
+        ("42 <think>", "", "42 <think>", ""),
+    ],
+)
+def test_reasoning_is_neither_the_answer_nor_a_call(said, opening, content, reasoning, tmp_path):
+    talk = Talk(said, model__id=copy_of("calculator", tmp_path, THINKING + opening))
+    reply = talk(QUESTION, stream=True)
+    assert (reply.content, reply.reasoning, reply.tool_calls, "".join(talk.pieces)) == (content, reasoning, (), content)

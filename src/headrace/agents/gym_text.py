@@ -1,6 +1,7 @@
 """A Gymnasium environment with discrete actions, played as text."""
 
 import json
+import random
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -22,7 +23,10 @@ def factory(env_id: str, kwargs: Mapping[str, Any]) -> Callable[[Task], Environm
     """`instructions` and `action_names` are for the model. The other arguments go to the environment."""
     kwargs = dict(kwargs)
     instructions, names = kwargs.pop("instructions", None), kwargs.pop("action_names", None)
-    if kwargs.get("map_name") == "random":  # FrozenLake's word for it is None, which TOML cannot say
+    size = kwargs.pop("map_size", 8) if kwargs.get("map_name") == "random" else None
+    if size is not None:
+        if not isinstance(size, int) or not 2 <= size <= 64:
+            raise InputError("env.kwargs.map_size must be a whole number from 2 to 64")
         kwargs["map_name"] = None
     with envs.make(env_id, kwargs) as env:
         space, inner = env.action_space, env.unwrapped
@@ -37,15 +41,26 @@ def factory(env_id: str, kwargs: Mapping[str, Any]) -> Callable[[Task], Environm
     moves = dict(zip((str(name).lower() for name in names), actions, strict=False)) if isinstance(names, list) else {}
     if len(moves) != len(actions) or len(names) != len(actions):
         raise InputError(f"env.kwargs.action_names: {env_id} needs a list of {len(actions)} different names")
-    return partial(kind, env_id, kwargs, moves, instructions)
+
+    @inline
+    def lake(task: Task) -> Environment:
+        # Gymnasium would draw a random map unseeded, and a group's episodes would each get another.
+        drawn = {"desc": generate_random_map(size, seed=task["seed"])} if size else {}
+        return _FrozenLake(env_id, drawn | kwargs, moves, instructions, task)
+
+    return lake if kind is _FrozenLake else partial(_Game, env_id, kwargs, moves, instructions)
 
 
 class _Game:
+    must_move = True
+    """Where each move has a cost, naming none would otherwise be the best play."""
+
     def __init__(
         self, env_id: str, kwargs: dict[str, Any], moves: dict[str, int], instructions: str | None, task: Task
     ) -> None:
         self.env = envs.make(env_id, kwargs)
         self._id, self._moves, self._instructions, self._seed = env_id, moves, instructions, task["seed"]
+        self._chance = random.Random(self._seed)
         self._how = f"Reply with one move: {', '.join(moves)}."
         self._move = re.compile(rf"(?<![\w-])({'|'.join(map(re.escape, sorted(moves, key=len, reverse=True)))})(?!\w)")
 
@@ -55,10 +70,16 @@ class _Game:
 
     def step(self, reply: str) -> Outcome:
         """The last move that the reply names is the one that is made."""
-        if not (named := self._move.findall(reply.lower())):
-            return Outcome(f"That is not a move. {self._how}")
+        named, notice = self._move.findall(reply.lower()), ""
+        if not named:
+            notice = f"That is not a move. {self._how}\n"
+            if not self.must_move:
+                return Outcome(notice.strip())
+            named = [self._chance.choice(list(self._moves))]
+            notice += f"One was made for you: {named[0]}\n\n"
         observation, reward, terminated, truncated, info = self.env.step(self._moves[named[-1]])
-        return Outcome(self.show(observation), float(reward), bool(terminated or truncated), self.success(info))
+        shown = notice + self.show(observation)
+        return Outcome(shown, float(reward), bool(terminated or truncated), self.success(info))
 
     def close(self) -> None:
         self.env.close()
@@ -75,15 +96,11 @@ class _Game:
 
 
 class _FrozenLake(_Game):
-    @inline
-    def __init__(
-        self, env_id: str, kwargs: dict[str, Any], moves: dict[str, int], instructions: str | None, task: Task
-    ) -> None:
-        if kwargs.get("map_name", "") is None and not kwargs.get("desc"):
-            # Gymnasium would draw this map unseeded, and a group's episodes would each get another.
-            kwargs = {**kwargs, "desc": generate_random_map(seed=task["seed"])}
-        super().__init__(env_id, kwargs, moves, instructions, task)
-        self._lake: Any = self.env.unwrapped
+    must_move = False
+
+    @property
+    def _lake(self) -> Any:
+        return self.env.unwrapped
 
     @inline
     def reset(self) -> str:

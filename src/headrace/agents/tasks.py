@@ -31,16 +31,17 @@ MAX_DRAWS = 100_000
 class Tasks:
     """`task(number, held_out)` is a pure function of those and the config. Making this reads and checks the sources."""
 
-    def __init__(self, config: "AgentConfig") -> None:
+    def __init__(self, config: "AgentConfig", training: bool = True) -> None:
         self._config = config
         self._quick = True
         self._generating = threading.Lock()  # a generator may seed Python's global random state
         self._puzzles: dict[str, Puzzles] = {}
         settings = config.tasks
         share = 0.0 if settings.eval_source else settings.held_out
+        self._unseen: set[float] = set()  # the prompts of `eval_source`, if that is a file
+        held_out = settings.eval_source and self._sides("tasks.eval_source", settings.eval_source, 0.0)[0]
         self._training, self._held_out = self._sides("tasks.source", settings.source, share)
-        if settings.eval_source:
-            self._held_out, _ = self._sides("tasks.eval_source", settings.eval_source, 0.0)
+        self._held_out = held_out or self._held_out
         if settings.kwargs and isinstance(self._training, list) and isinstance(self._held_out, list):
             raise InputError("tasks.kwargs is for a generator, but the tasks come from a file")
         self.held_out_count = len(self._held_out) if isinstance(self._held_out, list) else None
@@ -48,7 +49,8 @@ class Tasks:
         self.verifier: rewards.Reward | None = self._verify if self._puzzles else None
         """The reward that comes with the tasks."""
         self._order = lru_cache(maxsize=4)(self._shuffled)
-        self.draw(0, False)
+        if training:
+            self.draw(0, False)
         if settings.eval_source or config.eval.every_steps:
             self.draw(0, True)
 
@@ -60,6 +62,7 @@ class Tasks:
             async with asyncio.timeout(self._config.env.step_timeout):
                 task: Task = await on_thread(partial(self.draw, number, held_out))
         except TimeoutError:
+            self._generating = threading.Lock()  # the call that hangs may never let go of the old one
             raise HeadraceError("tasks.source: the generator gave no task within env.step_timeout") from None
         return task
 
@@ -69,6 +72,8 @@ class Tasks:
         if not isinstance(side, list):
             with self._generating:
                 return side(seed)
+        if not side and not held_out:
+            raise InputError("tasks.eval_source has every prompt of tasks.source, so none is left to train on")
         if not side:
             raise InputError("no task is held out: set tasks.eval_source, or tasks.held_out with two or more prompts")
         epoch, place = divmod(number, len(side))
@@ -90,7 +95,12 @@ class Tasks:
             return _bare, _bare
         path, kwargs = Path(source).expanduser(), self._config.tasks.kwargs
         if ":" not in source or path.suffix.lower() in task_files.SUFFIXES or path.exists():
-            return _split(self._read(key, path), share)
+            rows = self._read(key, path)
+            if key == "tasks.eval_source":
+                self._unseen = {position for position, _ in rows}
+            else:
+                rows = [row for row in rows if row[0] not in self._unseen]
+            return _split(rows, share) if rows else ([], [])
         generate: Callable[[int], Any]
         if source.startswith(PREFIX):
             generate = self._puzzles[source] = Puzzles(key, source, kwargs)
@@ -125,7 +135,7 @@ class Tasks:
         for attempt in range(draws):
             try:
                 task = self._normalised(generate(seed(attempt)))
-                if (_position(task) < share) == held_out:
+                if ((position := _position(task)) < share) == held_out and position not in self._unseen:
                     return {"seed": seed(attempt), **json.loads(_encoded(task))}
             except (Exception, SystemExit) as error:
                 raise InputError(f"{key}: the task of seed {seed(attempt)}: {one_line(error)}") from error

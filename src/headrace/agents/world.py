@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace import plugins
 from headrace.agents import rewards
+from headrace.agents.blocking import interrupting
 from headrace.agents.calculator import calculator
 from headrace.agents.chat_agents import ModelAgent, ToolAgent
 from headrace.agents.environments import PerEpisode, TaskEnvironment, ToolEnvironment
@@ -54,12 +55,15 @@ class World:
 
 
 @asynccontextmanager
-async def open_world(config: "AgentConfig") -> AsyncIterator[World]:
+async def open_world(config: "AgentConfig", training: bool = True) -> AsyncIterator[World]:
     """Checks all that the config names, and holds the connections that episodes share."""
     make_agent = _agent(config.agent.id, config.agent.kwargs)
-    tasks = await on_thread(partial(Tasks, config))
+    tasks = await on_thread(partial(Tasks, config, training))
     async with AsyncExitStack() as stack:
-        yield World(config, tasks, await _environment(config.env, tasks, stack), make_agent)
+        make_environment = await _environment(config.env, tasks, stack)
+        # At half the limit, or the calls that were held up meanwhile would all time out.
+        stack.enter_context(interrupting(config.env.step_timeout / 2))
+        yield World(config, tasks, make_environment, make_agent)
 
 
 def _agent(name: str | None, kwargs: Mapping[str, Any]) -> Callable[[], Agent] | None:

@@ -33,6 +33,7 @@ class Ring:
         # Services and runs may share a GPU if none takes all its memory. A TPU has room for one process.
         gpu = {"XLA_PYTHON_CLIENT_PREALLOCATE": os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "false")}
         tpu = {"JAX_PLATFORMS": "cpu"} if importlib.util.find_spec("libtpu") else {}
+        self.samples_on_cpu = bool(tpu) and isinstance(config, AgentConfig)
         token = {"HEADRACE_TOKEN": os.environ.get("HEADRACE_TOKEN", "")}
         resume = ["--run-dir", str(run.path.absolute()), "--resume", "--launched", str(launched)]
         (self.learner,) = self._serve("learner", learners, [*to_buffers, *resume], gpu)

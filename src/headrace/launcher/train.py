@@ -120,6 +120,8 @@ def _supervise(ring: Ring, run: RunDir, display: Display, signals: list[int]) ->
     display.say(f"training in {run.path}")
     if not ring.gateway.startswith("unix:"):
         display.say(f"outside environments can connect to {ring.gateway}")
+    if ring.samples_on_cpu:
+        display.say("the learner has the TPU, so the sampler runs on the CPU: see docs/agents.md")
     if ring.endpoint:
         run.endpoint.write_text(ring.endpoint + "\n")
         display.say(f"agent harnesses can open sessions at {ring.endpoint}")

@@ -46,6 +46,7 @@ class ChatFormat:
         source = _template_source(path, settings)
         self._template, variables = _compile(source)
         self._knows_tools = "tools" in variables
+        self._thinks = "</think>" in source
         self.bare_calls = self._knows_tools and tool_calls.OPENING not in source
         """Whether a call is a reply of JSON alone."""
 
@@ -81,6 +82,16 @@ class ChatFormat:
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=not special))
+
+    def without_reasoning(self, prompt: str, said: str) -> tuple[str, str]:
+        """What a reply says after any reasoning, and that reasoning. The prompt may have opened it."""
+        if not self._thinks:
+            return said, ""
+        text = said.lstrip()
+        if not ("<think>".startswith(text[:7]) or prompt[-20:].rstrip().endswith("<think>")):
+            return said, ""
+        reasoning, _, rest = text.removeprefix("<think>").partition("</think>")
+        return rest.lstrip(), reasoning.strip()
 
     def without_stop(self, text: str) -> str:
         """Without the stop token that it starts with, if any."""

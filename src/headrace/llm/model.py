@@ -1,6 +1,7 @@
 """A run's language model: which weights it has, which of them are trained, and where they start."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
@@ -83,7 +84,7 @@ class LanguageModel:
 
     def dumps(self, trained: Weights) -> bytes:
         """As safetensors, which unlike a protobuf message may pass 2 GB."""
-        return safetensors.numpy.save({name: np.asarray(a, self.dtype) for name, a in jax.device_get(trained).items()})
+        return safetensors.numpy.save(jax.device_get(_cast(trained, self.dtype)))
 
     def loads(self, data: bytes) -> Arrays:
         arrays = {}
@@ -103,6 +104,11 @@ class LanguageModel:
             return random.normal(0, a.initial_std, shape) if name.endswith("weight") else np.zeros(shape)
 
         return {name: draw(name, shape).astype(np.float32) for name, shape in shapes.items()}
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _cast(weights: Weights, dtype: np.dtype[Any]) -> Weights:
+    return {name: array.astype(dtype) for name, array in weights.items()}
 
 
 def transposed(name: str, array: Array) -> Array:

@@ -19,9 +19,7 @@ def read(text: str, bare: bool) -> tuple[str, tuple[ToolCall, ...]]:
     """The text before the first call, and the calls. With `bare`, as for Llama 3, a call is a reply of JSON alone."""
     if bare:
         return ("", (_call(text),)) if _BARE.match(text) else (text, ())
-    # What a model writes while it thinks is not a call.
-    start = text.find(OPENING, text.rfind("</think>") + 1)
-    if start < 0:
+    if (start := text.find(OPENING)) < 0:
         return text, ()
     return text[:start].rstrip(), tuple(map(_call, _TAGGED.findall(text, start)))
 

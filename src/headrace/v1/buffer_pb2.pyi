@@ -540,6 +540,37 @@ class CommitResponse(google.protobuf.message.Message):
 global___CommitResponse = CommitResponse
 
 @typing.final
+class TakeEpisodesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EPOCH_FIELD_NUMBER: builtins.int
+    epoch: builtins.int
+    def __init__(
+        self,
+        *,
+        epoch: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["epoch", b"epoch"]) -> None: ...
+
+global___TakeEpisodesRequest = TakeEpisodesRequest
+
+@typing.final
+class TakeEpisodesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EPISODES_FIELD_NUMBER: builtins.int
+    @property
+    def episodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[headrace.v1.play_pb2.Episode]: ...
+    def __init__(
+        self,
+        *,
+        episodes: collections.abc.Iterable[headrace.v1.play_pb2.Episode] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["episodes", b"episodes"]) -> None: ...
+
+global___TakeEpisodesResponse = TakeEpisodesResponse
+
+@typing.final
 class EndRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

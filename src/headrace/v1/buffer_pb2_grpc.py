@@ -83,6 +83,11 @@ class BufferServiceStub(object):
                 request_serializer=headrace_dot_v1_dot_buffer__pb2.CommitRequest.SerializeToString,
                 response_deserializer=headrace_dot_v1_dot_buffer__pb2.CommitResponse.FromString,
                 _registered_method=True)
+        self.TakeEpisodes = channel.unary_unary(
+                '/headrace.v1.BufferService/TakeEpisodes',
+                request_serializer=headrace_dot_v1_dot_buffer__pb2.TakeEpisodesRequest.SerializeToString,
+                response_deserializer=headrace_dot_v1_dot_buffer__pb2.TakeEpisodesResponse.FromString,
+                _registered_method=True)
         self.End = channel.unary_unary(
                 '/headrace.v1.BufferService/End',
                 request_serializer=headrace_dot_v1_dot_buffer__pb2.EndRequest.SerializeToString,
@@ -166,6 +171,14 @@ class BufferServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TakeEpisodes(self, request, context):
+        """Hands over the episodes that the next Commit would, for when that is long in coming. If the reply is
+        lost, so are they.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def End(self, request, context):
         """Ends the run. Gateways and collectors go quiet until it is resumed.
         """
@@ -227,6 +240,11 @@ def add_BufferServiceServicer_to_server(servicer, server):
                     servicer.Commit,
                     request_deserializer=headrace_dot_v1_dot_buffer__pb2.CommitRequest.FromString,
                     response_serializer=headrace_dot_v1_dot_buffer__pb2.CommitResponse.SerializeToString,
+            ),
+            'TakeEpisodes': grpc.unary_unary_rpc_method_handler(
+                    servicer.TakeEpisodes,
+                    request_deserializer=headrace_dot_v1_dot_buffer__pb2.TakeEpisodesRequest.FromString,
+                    response_serializer=headrace_dot_v1_dot_buffer__pb2.TakeEpisodesResponse.SerializeToString,
             ),
             'End': grpc.unary_unary_rpc_method_handler(
                     servicer.End,
@@ -486,6 +504,33 @@ class BufferService(object):
             '/headrace.v1.BufferService/Commit',
             headrace_dot_v1_dot_buffer__pb2.CommitRequest.SerializeToString,
             headrace_dot_v1_dot_buffer__pb2.CommitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TakeEpisodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/headrace.v1.BufferService/TakeEpisodes',
+            headrace_dot_v1_dot_buffer__pb2.TakeEpisodesRequest.SerializeToString,
+            headrace_dot_v1_dot_buffer__pb2.TakeEpisodesResponse.FromString,
             options,
             channel_credentials,
             insecure,

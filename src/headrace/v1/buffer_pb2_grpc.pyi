@@ -81,6 +81,14 @@ class BufferServiceStub:
     ]
     """Books the batch of one update as trained and advances the version, atomically."""
 
+    TakeEpisodes: grpc.UnaryUnaryMultiCallable[
+        headrace.v1.buffer_pb2.TakeEpisodesRequest,
+        headrace.v1.buffer_pb2.TakeEpisodesResponse,
+    ]
+    """Hands over the episodes that the next Commit would, for when that is long in coming. If the reply is
+    lost, so are they.
+    """
+
     End: grpc.UnaryUnaryMultiCallable[
         headrace.v1.buffer_pb2.EndRequest,
         headrace.v1.buffer_pb2.EndResponse,
@@ -155,6 +163,14 @@ class BufferServiceAsyncStub:
         headrace.v1.buffer_pb2.CommitResponse,
     ]
     """Books the batch of one update as trained and advances the version, atomically."""
+
+    TakeEpisodes: grpc.aio.UnaryUnaryMultiCallable[
+        headrace.v1.buffer_pb2.TakeEpisodesRequest,
+        headrace.v1.buffer_pb2.TakeEpisodesResponse,
+    ]
+    """Hands over the episodes that the next Commit would, for when that is long in coming. If the reply is
+    lost, so are they.
+    """
 
     End: grpc.aio.UnaryUnaryMultiCallable[
         headrace.v1.buffer_pb2.EndRequest,
@@ -248,6 +264,16 @@ class BufferServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[headrace.v1.buffer_pb2.CommitResponse, collections.abc.Awaitable[headrace.v1.buffer_pb2.CommitResponse]]:
         """Books the batch of one update as trained and advances the version, atomically."""
+
+    @abc.abstractmethod
+    def TakeEpisodes(
+        self,
+        request: headrace.v1.buffer_pb2.TakeEpisodesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[headrace.v1.buffer_pb2.TakeEpisodesResponse, collections.abc.Awaitable[headrace.v1.buffer_pb2.TakeEpisodesResponse]]:
+        """Hands over the episodes that the next Commit would, for when that is long in coming. If the reply is
+        lost, so are they.
+        """
 
     @abc.abstractmethod
     def End(

@@ -199,7 +199,8 @@ class Turn(google.protobuf.message.Message):
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """The whole conversation. Where it extends the previous turn's, with that Reply added unchanged, the
-        model goes on from the very tokens that it sampled. Anything else starts a new sequence.
+        model goes on from the very tokens that it sampled. A new sequence starts otherwise, and if that Reply
+        met a `stop` string, or the chat template leaves out earlier reasoning.
         """
 
     @property
@@ -312,12 +313,14 @@ class Reply(google.protobuf.message.Message):
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     REPLY_TOKENS_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
     episode: builtins.int
     kind: global___ReplyKind.ValueType
     content: builtins.str
-    """The text before any tool call. For a refusal, the reason."""
+    """The text after any reasoning, and before any tool call. For a refusal, the reason."""
     prompt_tokens: builtins.int
     reply_tokens: builtins.int
+    reasoning: builtins.str
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
         """Only if the Turn had tools."""
@@ -331,8 +334,9 @@ class Reply(google.protobuf.message.Message):
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         prompt_tokens: builtins.int = ...,
         reply_tokens: builtins.int = ...,
+        reasoning: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "episode", b"episode", "kind", b"kind", "prompt_tokens", b"prompt_tokens", "reply_tokens", b"reply_tokens", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "episode", b"episode", "kind", b"kind", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "reply_tokens", b"reply_tokens", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___Reply = Reply
 

@@ -93,18 +93,22 @@ class ChatLimits(google.protobuf.message.Message):
     GROUP_SIZE_FIELD_NUMBER: builtins.int
     MAX_TURNS_FIELD_NUMBER: builtins.int
     STEP_TIMEOUT_FIELD_NUMBER: builtins.int
+    SYSTEM_FIELD_NUMBER: builtins.int
     group_size: builtins.int
     max_turns: builtins.int
     step_timeout: builtins.float
     """Seconds that an episode may stay silent after a Start or a Reply."""
+    system: builtins.str
+    """The run's `agent.system`, for the client to begin its conversations with."""
     def __init__(
         self,
         *,
         group_size: builtins.int = ...,
         max_turns: builtins.int = ...,
         step_timeout: builtins.float = ...,
+        system: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["group_size", b"group_size", "max_turns", b"max_turns", "step_timeout", b"step_timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["group_size", b"group_size", "max_turns", b"max_turns", "step_timeout", b"step_timeout", "system", b"system"]) -> None: ...
 
 global___ChatLimits = ChatLimits
 
