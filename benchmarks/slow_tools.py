@@ -18,7 +18,15 @@ for staleness, at_once in (3, 128), (8, 288):
         summary = runs.headrace("slow-tools", flags | {"stop.seconds": args.seconds})
         ours.append(round(summary["episodes_per_second"], 1))
         dropped.append(runs.dropped_share(summary))
-        theirs.append(round(runs.tunix({"staleness": staleness, "concurrency": at_once})["episodes_per_second"], 1))
+        theirs.append(
+            round(runs.tunix({"staleness": staleness, "concurrency": at_once, "updates": 50})["episodes_per_second"], 1)
+        )
     print(f"staleness {staleness}, {at_once} at once: Headrace {median(ours)} {ours}", end=", ")
     print(f"dropping at most {max(dropped):.2%}; Tunix {median(theirs)} {theirs}", end="; ")
     print(f"ratio {median(ours) / median(theirs):.2f}", flush=True)
+
+    # Not the same work: a group that takes longer goes without its slowest episodes.
+    cut = runs.headrace("slow-tools", flags | {"stop.seconds": args.seconds, "env.group_timeout": 1.8})
+    lost = sum(cut["unscored_by_cause"].values()) / sum(cut["endings"].values())
+    print(f"  with a deadline of 1.8 s: {cut['episodes_per_second']:.1f}, losing {lost:.1%} of the episodes", end=" ")
+    print(f"and {runs.dropped_share(cut):.1%} of the groups", flush=True)

@@ -34,7 +34,7 @@ def noisy(batch):
 
 def test_the_clipped_loss_agrees_with_rlax():
     ratios, advantages = np.random.default_rng(0).normal([[1], [0]], 0.3, (2, 100))
-    expected = rlax.clipped_surrogate_pg_loss(ratios, advantages, 0.2, 0.2)
+    expected = rlax.clipped_surrogate_pg_loss(ratios, advantages, 0.2)
     assert clipped_loss(ratios, advantages, 0.2, 0.2).mean() == pytest.approx(float(expected), abs=1e-6)
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_GOOD_PADDING = 0.03
+_GOOD_PADDING = 0.02
 _EIGHTHS = 1, 2, 4, 6, 8
 _MAX_CANDIDATES = 256  # for one row, so that the time stays linear where no exact fit exists
 
