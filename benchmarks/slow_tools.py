@@ -12,21 +12,18 @@ args = parser.parse_args()
 runs.ENVIRONMENT["JAX_PLATFORMS"] = "cpu"
 
 for staleness, at_once in (3, 128), (8, 288):
-    ours, theirs, dropped = [], [], []
+    ours, theirs, dropped, oldest = [], [], [], []
     for seed in range(args.seeds):
         flags = {"algorithm.max_staleness": staleness, "env.count": at_once, "seed": seed}
         summary = runs.headrace("slow-tools", flags | {"stop.seconds": args.seconds})
         ours.append(round(summary["episodes_per_second"], 1))
         dropped.append(runs.dropped_share(summary))
-        theirs.append(
-            round(runs.tunix({"staleness": staleness, "concurrency": at_once, "updates": 50})["episodes_per_second"], 1)
-        )
+        peer = runs.tunix({"staleness": staleness, "concurrency": at_once, "updates": 50})
+        theirs.append(round(peer["episodes_per_second"], 1))
+        oldest.append(peer["max_staleness_trained"])
     print(f"staleness {staleness}, {at_once} at once: Headrace {median(ours)} {ours}", end=", ")
-    print(f"dropping at most {max(dropped):.2%}; Tunix {median(theirs)} {theirs}", end="; ")
+    print(
+        f"dropping at most {max(dropped):.2%}; Tunix {median(theirs)} {theirs}, at a staleness of up to {max(oldest)}",
+        end="; ",
+    )
     print(f"ratio {median(ours) / median(theirs):.2f}", flush=True)
-
-    # Not the same work: a group that takes longer goes without its slowest episodes.
-    cut = runs.headrace("slow-tools", flags | {"stop.seconds": args.seconds, "env.group_timeout": 1.8})
-    lost = sum(cut["unscored_by_cause"].values()) / sum(cut["endings"].values())
-    print(f"  with a deadline of 1.8 s: {cut['episodes_per_second']:.1f}, losing {lost:.1%} of the episodes", end=" ")
-    print(f"and {runs.dropped_share(cut):.1%} of the groups", flush=True)

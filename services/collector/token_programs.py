@@ -38,9 +38,11 @@ class Programs:
         context, batch = config.sampler.context_tokens, config.sampler.batch
         self.cells = _cell_count(config, model)
         self._chunk = 16 if jax.default_backend() == "cpu" else 128
-        self._rows = sorted({math.ceil(batch / share) for share in (1, 2, 4, 16)})
-        narrower = (16 * math.ceil(context / share / 16) for share in (9, 3))
-        self._widths = [*(width for width in narrower if width >= _MIN_WIDTH), context]
+        # Each shape costs time at the start. Only for a large model on a CPU does a close fit save much after that.
+        close = jax.default_backend() == "cpu" and not model.small
+        self._rows = sorted({math.ceil(batch / share) for share in ((1, 2, 4, 8, 16, 64) if close else (1, 2, 4, 16))})
+        narrower = (16 * math.ceil(context / share / 16) for share in ((9, 3, 1.5) if close else (9, 3)))
+        self._widths = [*(width for width in narrower if _MIN_WIDTH <= width < context), context]
 
         weights = {name: jax.ShapeDtypeStruct(shape, model.dtype) for name, shape in model.shapes.items()}
         cache = cached.cache_shapes(model, self.cells + 1)

@@ -154,8 +154,10 @@ class Decoder(nnx.Module):
 
 def logits(build: Build, head: jax.Array, hidden: jax.Array) -> jax.Array:
     """[vocabulary, width] and [N, width] -> float32 [N, vocabulary]."""
-    operands, cap = (x.astype(build.dtype) for x in (hidden, head)), build.architecture.logit_cap
-    products: jax.Array = jnp.einsum("nw,vw->nv", *operands, preferred_element_type=jnp.float32)
+    (hidden, head), cap = (x.astype(build.dtype) for x in (hidden, head)), build.architecture.logit_cap
+    # With the large matrix on the left, a CPU need not repack it.
+    products: jax.Array = jnp.matmul(head, jax.lax.optimization_barrier(hidden.T), preferred_element_type=jnp.float32)
+    products = jax.lax.optimization_barrier(products).T
     return cap * jnp.tanh(products / cap) if cap else products
 
 
