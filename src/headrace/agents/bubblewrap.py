@@ -51,7 +51,8 @@ class Bubblewrap:
             self._kill()  # or the next command would read this one's result
             raise
         if not line:
-            raise HeadraceError(f"bwrap ended: {(await process.stderr.read()).decode(errors='replace')}")
+            said = (await process.stderr.read()).decode(errors="replace").strip()
+            raise HeadraceError(f"bwrap ended: {''.join(said.splitlines()[-1:])}")
         return Result(*json.loads(line))
 
     async def close(self) -> None:

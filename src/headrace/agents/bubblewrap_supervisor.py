@@ -18,14 +18,15 @@ from pathlib import Path
 from typing import Any
 
 POLL_SECONDS = 0.02
-PR_SET_DUMPABLE = 4
+PR_SET_DUMPABLE, MFD_CLOEXEC = 4, 1
+LIBC = ctypes.CDLL(None)
 
 
 def main(limits: dict[str, Any]) -> None:
     if os.getpid() != 1:
         sys.exit("this ends every process that it can see, so it runs only as process 1 of a box")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # keeps commands out of this process's memory and pipes
+    LIBC.prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # keeps commands out of this process's memory and pipes
     caps = {
         resource.RLIMIT_DATA: limits["memory_bytes"],
         resource.RLIMIT_FSIZE: limits["disk_bytes"],
@@ -47,7 +48,7 @@ def main(limits: dict[str, Any]) -> None:
 
 
 def run(command: list[str], stdin: str, deadline: float, limits: dict[str, Any]) -> tuple[int, str, str]:
-    with os.fdopen(os.memfd_create("stdin"), "w+b") as given:
+    with os.fdopen(LIBC.memfd_create(b"stdin", MFD_CLOEXEC), "w+b") as given:  # conda's Python has no os.memfd_create
         given.write(stdin.encode())
         given.seek(0)
         process = subprocess.Popen(
