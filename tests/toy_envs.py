@@ -106,3 +106,9 @@ def text():
     env = Aim()
     env.observation_space = spaces.Text(5)
     return env
+
+
+def odd_pendulum(gain):
+    """Pendulum with its rewards multiplied, and its torque given from 10 to 50."""
+    env = gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), np.float32(10), np.float32(50))
+    return gym.wrappers.TransformReward(env, lambda reward: gain * reward)

@@ -84,6 +84,7 @@ class Stopwatch(BaseCallback):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", choices=["stable_baselines3", "sbx"])
+    parser.add_argument("--algorithm", choices=["ppo", "sac"], default="ppo")
     parser.add_argument("--env", default="HalfCheetah-v5")
     parser.add_argument("--envs", type=int, default=64)
     parser.add_argument("--learning-rate", type=float, default=1e-3)
@@ -97,20 +98,26 @@ def main() -> None:
 
     library = importlib.import_module(args.library)
     env = VecMonitor(EnvPool(args.env, args.envs, args.seed))
-    torch.set_num_threads(1)  # faster than the default for networks this small
-    model = library.PPO(
-        "MlpPolicy",
-        VecNormalize(env),
-        n_steps=STEPS_PER_UPDATE // args.envs,
-        n_epochs=4,
-        batch_size=1024,
-        learning_rate=args.learning_rate,
-        clip_range=args.clip,
-        gae_lambda=args.gae_lambda,
-        policy_kwargs={"net_arch": {"pi": [64, 64], "vf": [64, 64]}, "log_std_init": args.log_std},
-        seed=args.seed,
-        device="cpu",
-    )
+    if args.algorithm == "sac":  # one gradient step for each environment step, 32 to a compiled call
+        shape = {"batch_size": 256, "policy_kwargs": {"net_arch": [256, 256]}, "learning_starts": 1000}
+        model = library.SAC(
+            "MlpPolicy", env, train_freq=32, gradient_steps=32 * args.envs, seed=args.seed, device="cpu", **shape
+        )
+    else:
+        torch.set_num_threads(1)  # faster than the default for networks this small
+        model = library.PPO(
+            "MlpPolicy",
+            VecNormalize(env),
+            n_steps=STEPS_PER_UPDATE // args.envs,
+            n_epochs=4,
+            batch_size=1024,
+            learning_rate=args.learning_rate,
+            clip_range=args.clip,
+            gae_lambda=args.gae_lambda,
+            policy_kwargs={"net_arch": {"pi": [64, 64], "vf": [64, 64]}, "log_std_init": args.log_std},
+            seed=args.seed,
+            device="cpu",
+        )
 
     watch = Stopwatch(args.seconds, args.target, window=max(20, args.envs))
     model.learn(10**9, callback=watch)

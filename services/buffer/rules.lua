@@ -2,11 +2,13 @@
 -- start with KEYS[1]. Below, B is the items in a batch and S the staleness limit.
 --
 -- An item is leased, then queued, then in an update, then trained; until its update it may be dropped.
+-- In a run with a replay none is stale, and the latest that were trained stay in the stream.
 
 local FORMAT = '1'
 local LEASE_MS = 6000
 local PRODUCER_SECONDS = 3600
 local MAX_REPORTS = 10000
+local READ_BLOCKS, READ_BYTES = 256, 8 * 2^20
 
 local prefix = KEYS[1]
 local RUN = prefix .. 'run'              -- hash: settings, epoch, version and the ledger's totals
@@ -20,6 +22,7 @@ local LEASES = prefix .. 'leases'        -- sorted set: leased ticket by version
 local ITEMS = prefix .. 'items'          -- stream: the blocks
 local ENTRIES = prefix .. 'entries'      -- hash: entry id -> {items, taken, settled, stream}
 local QUEUE = prefix .. 'queue'          -- sorted set: entry id by version, while it has items to take
+local RETAINED = prefix .. 'retained'    -- list: {entry id, items} of the replay, oldest first
 local BATCHES = prefix .. 'batches'      -- hash: version -> the portions taken for its update
 local EPISODES = prefix .. 'episodes'    -- list: those put since the last commit
 local REPORTED = prefix .. 'reported'    -- list: those of the last commit, in case it is repeated
@@ -30,7 +33,7 @@ local BY_VERSION = {leased = prefix .. 'leased', queued = prefix .. 'queued'} --
 local call = redis.call
 local run = {}
 local TOTALS = {'produced', 'trained', 'leased', 'queued', 'in_update'}
-local NUMBERS = {'epoch', 'version', 'next_take', 'batch', 'staleness', 'drop_share', 'ended', 'grants', unpack(TOTALS)}
+local NUMBERS = {'epoch', 'version', 'next_take', 'batch', 'staleness', 'drop_share', 'ended', 'grants', 'replay', 'retained', unpack(TOTALS)}
 for i, value in ipairs(call('HMGET', RUN, unpack(NUMBERS))) do
   run[NUMBERS[i]] = tonumber(value) or 0
 end
@@ -143,6 +146,20 @@ end
 
 -- Staleness ---------------------------------------------------------------------------------------
 
+-- Keeps a settled entry for as long as the replay needs it, which without one is not at all.
+local function retain(id, items)
+  if run.replay == 0 then return call('XDEL', ITEMS, id) end
+  call('RPUSH', RETAINED, cjson.encode({id, items}))
+  add('retained', items)
+  while true do
+    local oldest = cjson.decode(call('LINDEX', RETAINED, 0))
+    if run.retained - oldest[2] < run.replay then return end
+    call('LPOP', RETAINED)
+    call('XDEL', ITEMS, oldest[1])
+    add('retained', -oldest[2])
+  end
+end
+
 local function settle_items(id, entry, items)
   entry.settled = entry.settled + items
   if entry.settled < entry.items then
@@ -150,7 +167,7 @@ local function settle_items(id, entry, items)
   else
     call('HDEL', ENTRIES, id)
     call('XACK', ITEMS, GROUP, id)
-    call('XDEL', ITEMS, id)
+    retain(id, entry.items)
   end
 end
 
@@ -190,7 +207,7 @@ end
 
 local operations = {}
 
-function operations.register(id, config, batch, staleness, drop_share, spaces, checkpoint)
+function operations.register(id, config, batch, staleness, drop_share, spaces, checkpoint, replay)
   local held = call('HMGET', RUN, 'id', 'format')
   if held[1] and held[1] ~= id then
     refuse('ALREADY_EXISTS', 'this Redis holds another run under the same namespace: give the buffers a new --namespace')
@@ -207,10 +224,21 @@ function operations.register(id, config, batch, staleness, drop_share, spaces, c
   for reason, items in pairs(checkpoint.dropped) do
     call('HSET', DROPPED, reason, math.max(items, dropped(reason)))
   end
-  if run.trained > checkpoint.trained then
-    drop(run.trained - checkpoint.trained, 'rolled_back')
+  set('replay', tonumber(replay) or 0)
+  if run.replay > 0 then -- every stored item goes back into the replay, so none is rolled back or dropped
+    local entries = call('HGETALL', ENTRIES)
+    for i = 1, #entries, 2 do
+      call('XACK', ITEMS, GROUP, entries[i])
+      retain(entries[i], cjson.decode(entries[i + 1]).items)
+    end
+    set('trained', math.max(run.trained + run.queued + run.in_update, checkpoint.trained))
+  else
+    if run.trained > checkpoint.trained then
+      drop(run.trained - checkpoint.trained, 'rolled_back')
+    end
+    set('trained', checkpoint.trained)
+    call('DEL', ITEMS)
   end
-  set('trained', checkpoint.trained)
   local settled = run.trained
   for _, items in ipairs(call('HVALS', DROPPED)) do
     settled = settled + items
@@ -219,9 +247,11 @@ function operations.register(id, config, batch, staleness, drop_share, spaces, c
   if run.produced > settled then
     drop(run.produced - settled, 'resumed')
   end
-  call('DEL', TICKETS, EXPIRY, LINE, LEASES, ITEMS, ENTRIES, QUEUE, BATCHES, EPISODES, REPORTED, COUNTERS,
+  call('DEL', TICKETS, EXPIRY, LINE, LEASES, ENTRIES, QUEUE, BATCHES, EPISODES, REPORTED, COUNTERS,
     BY_VERSION.leased, BY_VERSION.queued)
-  call('XGROUP', 'CREATE', ITEMS, GROUP, '$', 'MKSTREAM')
+  if call('EXISTS', ITEMS) == 0 then
+    call('XGROUP', 'CREATE', ITEMS, GROUP, '$', 'MKSTREAM')
+  end
 
   if held[1] or checkpoint.version then
     set('version', math.max(run.version, checkpoint.version or 0) + 1)
@@ -338,7 +368,7 @@ function operations.take(epoch, version)
   -- Dropping favours fast environments, so beyond a set share we wait, if waiting would save anything.
   local now_lost, lost_anyway = doomed(version)
   local candidates = run.trained + run.leased + run.queued + run.in_update + dropped('stale')
-  if now_lost > lost_anyway and dropped('stale') + now_lost > run.drop_share * candidates then
+  if run.replay == 0 and now_lost > lost_anyway and dropped('stale') + now_lost > run.drop_share * candidates then
     return false
   end
 
@@ -361,9 +391,23 @@ function operations.take(epoch, version)
   add('in_update', run.batch)
   add('next_take', 1)
   -- This leaves nothing that is too old for the next update, and no later lease can be either.
-  drop_through(version - run.staleness)
+  if run.replay == 0 then
+    drop_through(version - run.staleness)
+  end
   grant()
   return taken
+end
+
+function operations.read_replay(epoch, start)
+  fence(epoch)
+  local blocks, bytes = {}, 0
+  for i, kept in ipairs(call('LRANGE', RETAINED, start, start + READ_BLOCKS - 1)) do
+    local id = cjson.decode(kept)[1]
+    blocks[i] = call('XRANGE', ITEMS, id, id)[1][2][2]
+    bytes = bytes + #blocks[i]
+    if bytes >= READ_BYTES then break end
+  end
+  return blocks
 end
 
 function operations.commit(epoch, version)

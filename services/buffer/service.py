@@ -45,7 +45,7 @@ class Buffer(buffer_pb2_grpc.BufferServiceServicer):
         limits = request.batch_items, request.max_staleness, request.max_drop_share
         spaces = request.spaces.SerializeToString()
         epoch, version = await self._store.apply(
-            "register", request.run_id, request.config, *limits, spaces, json.dumps(checkpoint)
+            "register", request.run_id, request.config, *limits, spaces, json.dumps(checkpoint), request.replay_items
         )
         return pb.RegisterResponse(epoch=epoch, version=version)
 
@@ -98,6 +98,10 @@ class Buffer(buffer_pb2_grpc.BufferServiceServicer):
         for block, start, stop in await self._patiently(self._store.take(request.epoch, request.version)):
             response.portions.add(block=block, start=start, stop=stop)
         return response
+
+    @_unary
+    async def ReadReplay(self, request: pb.ReadReplayRequest) -> pb.ReadReplayResponse:
+        return pb.ReadReplayResponse(blocks=await self._store.apply("read_replay", request.epoch, request.start))
 
     @_unary
     async def Commit(self, request: pb.CommitRequest) -> pb.CommitResponse:

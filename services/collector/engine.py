@@ -13,7 +13,7 @@ from headrace import algorithms, codec, compilation, trees
 from headrace.codec import Array, Arrays
 from headrace.config import Config
 from headrace.models.actions import GREEDY
-from headrace.models.actor import Actor
+from headrace.models.actor import Acting
 from headrace.services.collector.term import Policy
 from headrace.spaces import Spaces
 
@@ -41,7 +41,7 @@ class Engine:
 
     def __init__(self, config: Config, spaces: Spaces) -> None:
         self._actor = algorithms.build(config, spaces).actor
-        self.noise_width = self._actor.actions.outputs
+        self.noise_width, self.explore = self._actor.noise_width, self._actor.explore
         self.streams = 0
         """How many may call `act`. A lone one has nobody to share a call with, and so need not wait."""
         self._shapes = self._actor.shapes()
@@ -122,7 +122,7 @@ def _sizes(config: Config) -> list[int]:
     return [largest // 8, largest] if largest >= 16 else [largest]
 
 
-def _jitted(actor: Actor, shapes: Any) -> Any:
+def _jitted(actor: Acting, shapes: Any) -> Any:
     def infer(weights: list[jax.Array], observation: dict[str, jax.Array], noise: jax.Array) -> jax.Array:
         samples, log_probs = actor.act(jax.tree.unflatten(jax.tree.structure(shapes), weights), observation, noise)
         # One array, because each one that comes back from the device costs as much as a small network.

@@ -58,7 +58,8 @@ class Session:
         self._remote, self._term = remote, term
         self._first_slot = remote.placement.first_slot
         slots = self._first_slot + np.arange(remote.slots)
-        self._noise = noise.uniform(term.config.seed, slots, remote.placement.step, term.engine.noise_width)
+        uniforms = noise.uniform(term.config.seed, slots, remote.placement.step, term.engine.noise_width)
+        self._noise = term.engine.explore(uniforms, lambda: remote.tally.steps == 0)
         self._episodes: list[Episode] = []
 
     async def train(self, leases: Leases, counters: Callable[[], dict[str, int]]) -> None:
@@ -80,9 +81,8 @@ class Session:
                     self._episodes = []
                     producer.put(lease, request, segment.block)
                     if lockstep and await producer.stored():
-                        await self._pause(
-                            self._term.hold(version + 1)
-                        )  # or a quick stream would take a slow one's turn
+                        # Or a quick stream would take a slow one's turn.
+                        await self._pause(self._term.hold(version + 1))
                 raise Dismissed
             except Exception:
                 await producer.stored()  # so that a stream that ends well knows its items to be stored

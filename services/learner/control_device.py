@@ -8,6 +8,7 @@ import numpy as np
 
 from headrace import algorithms, codec, compilation, segment, trees
 from headrace.algorithms import Batch, Metrics, State
+from headrace.codec import Arrays
 from headrace.config import Config
 from headrace.errors import InputError
 from headrace.services.learner.device import Device, Packed, Portion, if_finite
@@ -17,7 +18,7 @@ from headrace.spaces import Spaces
 
 class ControlDevice(Device):
     def __init__(self, config: Config, spaces: Spaces) -> None:
-        compilation.choose_cpu_threads(compilation.is_small(config, spaces))
+        compilation.choose_cpu_threads(compilation.is_small(config, spaces) and not config.replay_items)
         super().__init__()
         self._config, self._spaces = config, spaces
         if config.batch_items % self._mesh.size:
@@ -35,7 +36,7 @@ class ControlDevice(Device):
         spread = jax.shard_map(update, mesh=self._mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
         shapes = {
             name: jax.ShapeDtypeStruct(array.shape, jax.dtypes.canonicalize_dtype(array.dtype), sharding=self._split)
-            for name, array in segment.empty_batch(self._config, self._spaces).items()
+            for name, array in self._example_batch().items()
         }
         self._program = jax.jit(spread).lower(state, shapes).compile(compilation.options(self._config))
 
@@ -46,6 +47,9 @@ class ControlDevice(Device):
 
     def serialise_weights(self, state: State) -> bytes:
         return codec.dumps(trees.flatten(state["actor"]))
+
+    def _example_batch(self) -> Arrays:
+        return segment.empty_batch(self._config, self._spaces)
 
     def _new_state(self, abstract: bool) -> State:
         init: Any = jax.jit(lambda seed: self._algorithm.init(jax.random.key(seed)), out_shardings=self._copied)

@@ -26,6 +26,7 @@ from headrace.services.learner.device import Device, Outcome, Packed, read_metri
 from headrace.services.learner.metrics import MetricsLog
 from headrace.services.learner.progress import Progress, Update
 from headrace.services.learner.publisher import Published, Publisher
+from headrace.services.learner.replay_device import ReplayDevice
 from headrace.spaces import Spaces
 from headrace.v1 import buffer_pb2 as pb
 from headrace.v1.chat_pb2 import STATUS_FAILED, STATUS_TIMED_OUT
@@ -75,7 +76,7 @@ class Loop:
 
     async def warm_up(self, version: int) -> None:
         """Publishes the first weights, then compiles the update while the first items are collected."""
-        self._device = device = await asyncio.to_thread(self._make_device)
+        self._device = device = await asyncio.to_thread(self._make_device, version)
         state = await asyncio.to_thread(self._first_state)
         self._publish(state, Published(version, await asyncio.to_thread(device.serialise_weights, state)))
         await asyncio.to_thread(device.compile, state)
@@ -89,6 +90,8 @@ class Loop:
         computed: asyncio.Queue[tuple[_Fed, Outcome]] = asyncio.Queue(1)
 
         async def feed() -> None:
+            if isinstance(self._device, ReplayDevice):
+                await self._restore(self._device, epoch)
             for version in count(published.version):
                 taken = await rpc.call(self._buffer.Take, pb.TakeRequest(epoch=epoch, version=version))
                 portions = [(portion.block, portion.start, portion.stop) for portion in taken.portions]
@@ -133,13 +136,22 @@ class Loop:
         if self._committed.value:
             await self._save(self._snapshot(), best=None)
 
-    def _make_device(self) -> Device:
+    def _make_device(self, version: int) -> Device:
         if isinstance(self._config, AgentConfig):
             from headrace.services.learner.token_device import TokenDevice  # a control run need not import it
 
             return TokenDevice(self._config)
         assert self._spaces
+        if self._config.replay_items:
+            return ReplayDevice(self._config, self._spaces, version)
         return ControlDevice(self._config, self._spaces)
+
+    async def _restore(self, device: ReplayDevice, epoch: int) -> None:
+        blocks = 0
+        while read := (await rpc.call(self._buffer.ReadReplay, pb.ReadReplayRequest(epoch=epoch, start=blocks))).blocks:
+            await asyncio.to_thread(device.restore, read)
+            blocks += len(read)
+        log.info("the replay has %d steps from before", device.replay.steps)
 
     def _first_state(self) -> State:
         if own := self._run.latest_checkpoint():

@@ -81,6 +81,7 @@ class Learner:
             batch_items=config.batch_items,
             max_staleness=config.algorithm.max_staleness,
             max_drop_share=config.algorithm.max_drop_share,
+            replay_items=config.replay_items if isinstance(config, Config) else 0,
             spaces=shaped.spaces.to_proto() if shaped and shaped.spaces else None,
             version=notes.version if notes else None,
             ledger=self._progress.ledger,

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, SerializeAsAny, model_validator
 
-from headrace.config import Float, Int, Run, Section, Staleness, key
+from headrace.config import Float, Int, Run, Section, Staleness, key, variant
 
 MIN_CONTEXT_TOKENS = 32
 
@@ -131,19 +131,11 @@ class GRPO(GroupAlgorithm):
     )
 
 
-def _variant(name: str, **defaults: Any) -> type[GRPO]:
-    """GRPO's settings, with other defaults."""
-    variant: type[GRPO] = type(name, (GRPO,), {"__module__": __name__})
-    for setting, default in defaults.items():
-        variant.model_fields[setting].default = default
-    return variant
-
-
-DAPO = _variant("DAPO", equal_rewards="replace", overlong_share=0.2)
-DrGRPO = _variant("DrGRPO", advantage="centred", average="constant")
+DAPO = variant(GRPO, "DAPO", equal_rewards="replace", overlong_share=0.2)
+DrGRPO = variant(GRPO, "DrGRPO", advantage="centred", average="constant")
 # With one optimiser step a batch, its ratio would always be 1.
-GSPO = _variant("GSPO", minibatches=2, ratio="sequence", average="episode", clip_low=3e-4, clip_high=4e-4)
-RLOO = _variant("RLOO", advantage="leave_one_out", average="constant")
+GSPO = variant(GRPO, "GSPO", minibatches=2, ratio="sequence", average="episode", clip_low=3e-4, clip_high=4e-4)
+RLOO = variant(GRPO, "RLOO", advantage="leave_one_out", average="constant")
 
 
 class AgentConfig(Run):

@@ -4,7 +4,7 @@ Every key has a flag, and docs/config.md is generated from the descriptions here
 """
 
 import math
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, SerializeAsAny, model_validator
 
@@ -34,9 +34,20 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants", defer_build=True)
 
 
+S = TypeVar("S", bound=Section)
+
+
 def key(default: Any, description: str, **limits: Any) -> Any:
     """A config key with its default, its help, and pydantic's limits (`ge`, `gt`, `le`, `lt`)."""
     return Field(default, description=description, **limits)
+
+
+def variant(settings: type[S], name: str, **defaults: Any) -> type[S]:
+    """The same settings, with other defaults."""
+    changed: type[S] = type(name, (settings,), {"__module__": settings.__module__})
+    for setting, default in defaults.items():
+        changed.model_fields[setting].default = default
+    return changed
 
 
 class Env(Section):
@@ -54,6 +65,7 @@ class Env(Section):
 class Network(Section):
     hidden: tuple[Annotated[Int, Field(ge=1, le=65536)], ...] = key((64, 64), "Widths of the hidden layers.")
     activation: Literal["tanh", "relu", "elu", "silu"] = key("tanh", "Activation of the hidden layers.")
+    layer_norm: bool = key(False, "Normalise each hidden layer before its activation.")
     factory: str | None = key(None, "Your own network, as `module:factory`.")
     normalise: bool = key(True, "Standardise box observations with running statistics.")
     log_std: Float = key(-0.5, "Initial log standard deviation of actions, which span [-1, 1].", ge=-10, le=2)
@@ -77,7 +89,7 @@ class Staleness(Section):
 class Algorithm(Staleness):
     """Each control algorithm's settings extend this."""
 
-    name: str = key("ppo", "`ppo`, `appo`, or your own as `module:Class`.")
+    name: str = key("ppo", "`ppo`, `appo`, `sac`, `td3`, `flashsac`, or your own as `module:Class`.")
     batch_steps: Int = key(2048, "Environment steps in one update.", ge=1, le=2**24)
     segment_steps: Int | None = key(
         None, "Steps in one item. Unset: about `batch_steps` / `env.count`, and at least 16.", ge=1
@@ -162,7 +174,13 @@ class Config(Run):
 
     FIXED: ClassVar = "env.id", "algorithm.name", "algorithm.batch_steps", "algorithm.segment_steps"
     """The keys that cannot change when a run resumes, besides those of `WEIGHTS`."""
-    WEIGHTS: ClassVar = "network.hidden", "network.activation", "network.factory", "network.normalise"
+    WEIGHTS: ClassVar = (
+        "network.hidden",
+        "network.activation",
+        "network.layer_norm",
+        "network.factory",
+        "network.normalise",
+    )
     """The keys that say what the saved weights mean."""
 
     def resolved(self) -> Self:
@@ -185,6 +203,11 @@ class Config(Run):
     def batch_items(self) -> int:
         """B."""
         return self.algorithm.batch_steps // self.segment_steps
+
+    @property
+    def replay_items(self) -> int:
+        """How many the replay holds. 0 if each item is trained on once."""
+        return math.ceil(getattr(self.algorithm, "replay_steps", 0) / self.segment_steps)
 
     @property
     def lockstep(self) -> bool:

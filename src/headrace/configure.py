@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from headrace import agent_config, plugins
+from headrace import agent_config, off_policy_config, plugins
 from headrace import config as sections
 from headrace.agent_config import AgentConfig
 from headrace.config import Config
@@ -29,6 +29,9 @@ _AGENT_SECTIONS = "model.", "sampler.", "agent.", "tasks."
 ALGORITHMS: dict[str, tuple[str, type[sections.Staleness]]] = {
     "ppo": ("headrace.algorithms.ppo:PPO", sections.PPO),
     "appo": ("headrace.algorithms.ppo:APPO", sections.PPO),
+    "sac": ("headrace.algorithms.off_policy:SAC", off_policy_config.SAC),
+    "td3": ("headrace.algorithms.off_policy:TD3", off_policy_config.TD3),
+    "flashsac": ("headrace.algorithms.off_policy:FlashSAC", off_policy_config.FlashSAC),
     "grpo": ("headrace.algorithms.grpo:GRPO", agent_config.GRPO),
     "dapo": ("headrace.algorithms.grpo:GRPO", agent_config.DAPO),
     "dr-grpo": ("headrace.algorithms.grpo:GRPO", agent_config.DrGRPO),
@@ -194,13 +197,25 @@ def fields(algorithm: type[sections.Staleness]) -> Iterator[tuple[str, FieldInfo
 
 
 def kinds_of_keys() -> dict[str, dict[str, FieldInfo]]:
-    """The keys of "every run", "control" and "agents"."""
-    control, agents = dict(fields(sections.PPO)), dict(fields(agent_config.GRPO))
-    shared = {
-        key: field for key, field in control.items() if key in agents and agents[key].description == field.description
+    """Every key, under the widest kind of run that has it with the same meaning."""
+
+    def without(settings: type[sections.Staleness], *others: dict[str, FieldInfo]) -> dict[str, FieldInfo]:
+        known = {(key, field.description) for keys in others for key, field in keys.items()}
+        return {key: field for key, field in fields(settings) if (key, field.description) not in known}
+
+    control = dict(fields(sections.Algorithm))
+    agents = without(agent_config.GRPO, control)
+    shared = without(agent_config.GRPO, agents)
+    replayed = without(off_policy_config.OffPolicy, control)
+    return {
+        "every run": shared,
+        "control": without(sections.Algorithm, shared),
+        "ppo and appo": without(sections.PPO, control),
+        "sac, td3 and flashsac": replayed,
+        "sac and flashsac": without(off_policy_config.SAC, control, replayed),
+        "td3": without(off_policy_config.TD3, control, replayed),
+        "agents": agents,
     }
-    own = ({key: field for key, field in keys.items() if key not in shared} for keys in (control, agents))
-    return {"every run": shared, "control": next(own), "agents": next(own)}
 
 
 @functools.cache

@@ -33,7 +33,7 @@ class Policy:
 
     def act(self, observations: Arrays, sample: bool = False) -> Arrays:
         """The same for a batch, as flat dicts of arrays: {"obs": [N, ...]} to {"action": [N, ...]}."""
-        shape = len(next(iter(observations.values()))), self._actor.actions.outputs
+        shape = len(next(iter(observations.values()))), self._actor.noise_width
         noise = self._random.uniform(2**-24, 1 - 2**-24, shape) if sample else np.full(shape, GREEDY)
         samples, _ = self._act(self._weights, observations, noise.astype(np.float32))
         return self._actor.actions.to_env(np.asarray(samples))

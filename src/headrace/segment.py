@@ -22,7 +22,7 @@ from headrace.spaces import Spaces
 from headrace.step import Step
 
 MAX_BATCH_BYTES = 500 * 10**6  # so that any block fits in one Redis value
-_FINAL = "final/"
+FINAL = "final/"
 
 
 def require_fit(config: Config, spaces: Spaces) -> None:
@@ -75,7 +75,7 @@ class Recorder:
         for key, first in self._first.items():
             arrays[key] = _by_slot([first, *(step.observation[key] for step in steps)])
             finals = [first[:0], *(ending.observation[key] for ending in endings.values())]
-            arrays[_FINAL + key] = np.concatenate(finals)[order]
+            arrays[FINAL + key] = np.concatenate(finals)[order]
         return codec.dumps(arrays)
 
 
@@ -96,11 +96,11 @@ def read_batch(portions: Sequence[tuple[bytes, int, int]]) -> Arrays:
 
 
 def _read_items(block: Arrays, start: int, stop: int) -> Arrays:
-    items = {key: array[start:stop] for key, array in block.items() if not key.startswith(_FINAL)}
+    items = {key: array[start:stop] for key, array in block.items() if not key.startswith(FINAL)}
     ended, skipped = items["ended"], block["ended"][:start].sum()
-    for key in [key.removeprefix(_FINAL) for key in block if key.startswith(_FINAL)]:
+    for key in [key.removeprefix(FINAL) for key in block if key.startswith(FINAL)]:
         following = items[key][:, 1:].copy()
-        following[ended] = block[_FINAL + key][skipped : skipped + ended.sum()]
+        following[ended] = block[FINAL + key][skipped : skipped + ended.sum()]
         items[key], items["next_" + key] = items[key][:, :-1], following
     return items
 

@@ -165,3 +165,27 @@ def test_what_could_never_work_is_refused(buffers):
     assert refusal(register, buffers[1], run_id="another") == "ALREADY_EXISTS"
     assert refusal(admit(buffers[0], "wide", 3).result) == "INVALID_ARGUMENT"
     assert refusal(commit, buffers[0], 0) == "FAILED_PRECONDITION"
+
+
+def replay(buffer, epoch):
+    read = buffer.ReadReplay(pb.ReadReplayRequest(epoch=epoch)).blocks
+    assert buffer.ReadReplay(pb.ReadReplayRequest(epoch=epoch, start=1)).blocks == read[1:]
+    return [block.decode() for block in read]
+
+
+def test_a_replay_keeps_the_latest_items_drops_no_straggler_and_survives_a_resume(buffers, empty_redis):
+    first, second = buffers
+    register(first, max_staleness=1, replay_items=3)
+    admit(first, "slow").result()
+    for version, name in enumerate("abcd"):
+        admit(first, name).result()
+        assert put(first, name, version)
+        assert take(second, version) == [(name, 0, 2)]
+        commit(second, version)
+    assert replay(first, 1) == ["c", "d"]
+    assert put(first, "slow")
+
+    epoch = register(second, max_staleness=1, replay_items=3, version=1, ledger=pb.Ledger(produced=2, trained=2)).epoch
+    assert replay(first, epoch) == ["d", "slow"]
+    assert books(first).ledger == pb.Ledger(produced=10, trained=10)
+    assert empty_redis.xlen("headrace:{default}:items") == 2

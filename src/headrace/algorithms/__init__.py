@@ -6,7 +6,7 @@ import jax
 
 from headrace import configure, plugins
 from headrace.config import Config
-from headrace.models.actor import Actor
+from headrace.models.actor import Acting
 from headrace.spaces import Spaces
 
 State: TypeAlias = dict[str, Any]
@@ -20,7 +20,8 @@ DATA = "data"
 class Algorithm(Protocol):
     """Made as `cls(config, spaces)`. `cls.Settings` is the class of `config.algorithm`."""
 
-    actor: Actor
+    @property
+    def actor(self) -> Acting: ...
 
     def init(self, key: jax.Array) -> State:
         """Everything that a resume needs, as a dict of trees.

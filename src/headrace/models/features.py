@@ -45,6 +45,11 @@ class Encoder:
         size = sum(leaf.low.size for leaf in self._boxes.values())
         return normaliser.init((size,)) if self._normalise else {}
 
+    def example(self, spaces: Spaces) -> Features:
+        """The shapes of the features of two observations."""
+        features: Features = jax.eval_shape(lambda values: self(self.init(), values), spaces.empty_observation(2))
+        return features
+
     def update(self, moments: Moments, observation: Mapping[str, Any], axis_name: str) -> Moments:
         return normaliser.update(moments, self._joined_boxes(observation), axis_name) if self._normalise else {}
 

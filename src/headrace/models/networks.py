@@ -74,6 +74,7 @@ class Perceptron(nnx.Module):
         init = _scaled(math.sqrt(2))
         self.hidden = nnx.List([nnx.Linear(*pair, kernel_init=init, rngs=rngs) for pair in pairwise(widths)])
         self.output = nnx.Linear(widths[-1], outputs, kernel_init=_scaled(gain), rngs=rngs)
+        self.norms = nnx.List([nnx.LayerNorm(width, rngs=rngs) for width in settings.hidden if settings.layer_norm])
         self.activation = settings.activation
 
     def __call__(self, features: Features) -> jax.Array:
@@ -81,8 +82,8 @@ class Perceptron(nnx.Module):
             encoder(image) for encoder, (_, image) in zip(self.encoders, sorted(features.images.items()), strict=True)
         ]
         x = jnp.concatenate([features.vector, *images], axis=1)
-        for layer in self.hidden:
-            x = getattr(jax.nn, self.activation)(layer(x))
+        for index, layer in enumerate(self.hidden):
+            x = getattr(jax.nn, self.activation)(self.norms[index](layer(x)) if len(self.norms) else layer(x))
         return self.output(x)
 
 

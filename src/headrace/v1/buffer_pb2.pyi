@@ -99,6 +99,7 @@ class RegisterRequest(google.protobuf.message.Message):
     SPACES_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     LEDGER_FIELD_NUMBER: builtins.int
+    REPLAY_ITEMS_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     """A buffer that holds another run refuses with ALREADY_EXISTS."""
     config: builtins.str
@@ -108,6 +109,10 @@ class RegisterRequest(google.protobuf.message.Message):
     max_staleness: builtins.int
     max_drop_share: builtins.float
     version: builtins.int
+    replay_items: builtins.int
+    """If set, the learner keeps a replay. No item is then dropped as stale, and so many of the latest stay
+    stored after their update. On registering, whatever is stored counts as trained, and can be read back.
+    """
     @property
     def spaces(self) -> headrace.v1.space_pb2.Spaces:
         """The rest comes from the checkpoint, and is absent without one."""
@@ -125,9 +130,10 @@ class RegisterRequest(google.protobuf.message.Message):
         spaces: headrace.v1.space_pb2.Spaces | None = ...,
         version: builtins.int | None = ...,
         ledger: global___Ledger | None = ...,
+        replay_items: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_version", b"_version", "ledger", b"ledger", "spaces", b"spaces", "version", b"version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_version", b"_version", "batch_items", b"batch_items", "config", b"config", "ledger", b"ledger", "max_drop_share", b"max_drop_share", "max_staleness", b"max_staleness", "run_id", b"run_id", "spaces", b"spaces", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_version", b"_version", "batch_items", b"batch_items", "config", b"config", "ledger", b"ledger", "max_drop_share", b"max_drop_share", "max_staleness", b"max_staleness", "replay_items", b"replay_items", "run_id", b"run_id", "spaces", b"spaces", "version", b"version"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_version", b"_version"]) -> typing.Literal["version"] | None: ...
 
 global___RegisterRequest = RegisterRequest
@@ -496,6 +502,43 @@ class TakeResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["portions", b"portions"]) -> None: ...
 
 global___TakeResponse = TakeResponse
+
+@typing.final
+class ReadReplayRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EPOCH_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    epoch: builtins.int
+    start: builtins.int
+    """How many blocks have been read."""
+    def __init__(
+        self,
+        *,
+        epoch: builtins.int = ...,
+        start: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "start", b"start"]) -> None: ...
+
+global___ReadReplayRequest = ReadReplayRequest
+
+@typing.final
+class ReadReplayResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BLOCKS_FIELD_NUMBER: builtins.int
+    @property
+    def blocks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Empty at the end."""
+
+    def __init__(
+        self,
+        *,
+        blocks: collections.abc.Iterable[builtins.bytes] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks"]) -> None: ...
+
+global___ReadReplayResponse = ReadReplayResponse
 
 @typing.final
 class CommitRequest(google.protobuf.message.Message):

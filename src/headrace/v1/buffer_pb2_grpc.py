@@ -78,6 +78,11 @@ class BufferServiceStub(object):
                 request_serializer=headrace_dot_v1_dot_buffer__pb2.TakeRequest.SerializeToString,
                 response_deserializer=headrace_dot_v1_dot_buffer__pb2.TakeResponse.FromString,
                 _registered_method=True)
+        self.ReadReplay = channel.unary_unary(
+                '/headrace.v1.BufferService/ReadReplay',
+                request_serializer=headrace_dot_v1_dot_buffer__pb2.ReadReplayRequest.SerializeToString,
+                response_deserializer=headrace_dot_v1_dot_buffer__pb2.ReadReplayResponse.FromString,
+                _registered_method=True)
         self.Commit = channel.unary_unary(
                 '/headrace.v1.BufferService/Commit',
                 request_serializer=headrace_dot_v1_dot_buffer__pb2.CommitRequest.SerializeToString,
@@ -164,6 +169,13 @@ class BufferServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadReplay(self, request, context):
+        """Reads back some of the replay, oldest first. Do so before the first Commit, which may trim it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Commit(self, request, context):
         """Books the batch of one update as trained and advances the version, atomically.
         """
@@ -235,6 +247,11 @@ def add_BufferServiceServicer_to_server(servicer, server):
                     servicer.Take,
                     request_deserializer=headrace_dot_v1_dot_buffer__pb2.TakeRequest.FromString,
                     response_serializer=headrace_dot_v1_dot_buffer__pb2.TakeResponse.SerializeToString,
+            ),
+            'ReadReplay': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadReplay,
+                    request_deserializer=headrace_dot_v1_dot_buffer__pb2.ReadReplayRequest.FromString,
+                    response_serializer=headrace_dot_v1_dot_buffer__pb2.ReadReplayResponse.SerializeToString,
             ),
             'Commit': grpc.unary_unary_rpc_method_handler(
                     servicer.Commit,
@@ -477,6 +494,33 @@ class BufferService(object):
             '/headrace.v1.BufferService/Take',
             headrace_dot_v1_dot_buffer__pb2.TakeRequest.SerializeToString,
             headrace_dot_v1_dot_buffer__pb2.TakeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadReplay(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/headrace.v1.BufferService/ReadReplay',
+            headrace_dot_v1_dot_buffer__pb2.ReadReplayRequest.SerializeToString,
+            headrace_dot_v1_dot_buffer__pb2.ReadReplayResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -75,6 +75,12 @@ class BufferServiceStub:
     ]
     """Waits for the batch of one update: the oldest items, none of them past the staleness limit."""
 
+    ReadReplay: grpc.UnaryUnaryMultiCallable[
+        headrace.v1.buffer_pb2.ReadReplayRequest,
+        headrace.v1.buffer_pb2.ReadReplayResponse,
+    ]
+    """Reads back some of the replay, oldest first. Do so before the first Commit, which may trim it."""
+
     Commit: grpc.UnaryUnaryMultiCallable[
         headrace.v1.buffer_pb2.CommitRequest,
         headrace.v1.buffer_pb2.CommitResponse,
@@ -157,6 +163,12 @@ class BufferServiceAsyncStub:
         headrace.v1.buffer_pb2.TakeResponse,
     ]
     """Waits for the batch of one update: the oldest items, none of them past the staleness limit."""
+
+    ReadReplay: grpc.aio.UnaryUnaryMultiCallable[
+        headrace.v1.buffer_pb2.ReadReplayRequest,
+        headrace.v1.buffer_pb2.ReadReplayResponse,
+    ]
+    """Reads back some of the replay, oldest first. Do so before the first Commit, which may trim it."""
 
     Commit: grpc.aio.UnaryUnaryMultiCallable[
         headrace.v1.buffer_pb2.CommitRequest,
@@ -256,6 +268,14 @@ class BufferServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[headrace.v1.buffer_pb2.TakeResponse, collections.abc.Awaitable[headrace.v1.buffer_pb2.TakeResponse]]:
         """Waits for the batch of one update: the oldest items, none of them past the staleness limit."""
+
+    @abc.abstractmethod
+    def ReadReplay(
+        self,
+        request: headrace.v1.buffer_pb2.ReadReplayRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[headrace.v1.buffer_pb2.ReadReplayResponse, collections.abc.Awaitable[headrace.v1.buffer_pb2.ReadReplayResponse]]:
+        """Reads back some of the replay, oldest first. Do so before the first Commit, which may trim it."""
 
     @abc.abstractmethod
     def Commit(
