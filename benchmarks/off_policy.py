@@ -21,7 +21,5 @@ for seed in range(args.seeds):
     )
 
     ours = runs.headrace("sac", CHEETAH | {"seed": seed, "stop.mean_return": 5000, "stop.seconds": args.limit})
-    print(
-        f"Headrace: {ours['mean_return']:.0f} after {ours['seconds']:.0f} s and {ours['env_steps']} steps", flush=True
-    )
+    print(f"Headrace: {ours['mean_return']} after {ours['seconds']:.0f} s and {ours['env_steps']} steps", flush=True)
     print(f"SBX: {runs.peer('sbx', SBX | {'seed': seed, 'seconds': args.limit, 'target': 5000})}", flush=True)
