@@ -72,7 +72,7 @@ class Sampler:
         self._cells = Cells(self._programs.cells)
         self.newest: Latest[Policy] = Latest()
         self.counts: Counter[str] = Counter()
-        """Of tokens: `prefilled` and `decoded`."""
+        """Of tokens: `prefilled`."""
         self._inbox: queue.SimpleQueue[_Request | Context | None] = queue.SimpleQueue()
         self._waiting: list[tuple[int, int, _Request]] = []
         self._running: list[_Request] = []
@@ -195,7 +195,6 @@ class Sampler:
             request.noise = request.noise[:0] if request.last in self.format.stops else request.noise[len(tokens) :]
             if not len(request.noise):
                 self._cells.rest(request.context)
-            self.counts["decoded"] += len(tokens)
             answers.append((request, Drawn(tokens, log_probs, policy.version), not len(request.noise)))
         return answers
 

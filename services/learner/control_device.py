@@ -32,13 +32,12 @@ class ControlDevice(Device):
         def update(state: State, batch: Batch) -> tuple[State, Metrics]:
             return if_finite(state, *self._algorithm.update(state, batch))
 
-        specs = self._copied.spec, self._split.spec
-        spread = jax.shard_map(update, mesh=self._mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
+        spread = self._spread(update, (self._copied.spec, self._split.spec), self._copied.spec)
         shapes = {
             name: jax.ShapeDtypeStruct(array.shape, jax.dtypes.canonicalize_dtype(array.dtype), sharding=self._split)
             for name, array in self._example_batch().items()
         }
-        self._program = jax.jit(spread).lower(state, shapes).compile(compilation.options(self._config))
+        self._program = spread.lower(state, shapes).compile(compilation.options(self._config))
 
     def pack(self, portions: Sequence[Portion]) -> Packed:
         batch = segment.read_batch(portions)

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -54,6 +54,11 @@ class Device(ABC):
         start = time.perf_counter()
         state, metrics = jax.block_until_ready(self._update(state, batch))
         return Outcome(state, metrics, time.perf_counter() - start)
+
+    def _spread(self, function: Callable[..., Any], inputs: tuple[Any, ...], output: Any, **options: Any) -> Any:
+        """The function, jitted to run on each device with its share of the inputs that are split."""
+        mapped = jax.shard_map(function, mesh=self._mesh, in_specs=inputs, out_specs=output, check_vma=False)
+        return jax.jit(mapped, **options)
 
     @abstractmethod
     def compile(self, state: State) -> None: ...

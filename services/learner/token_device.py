@@ -1,7 +1,7 @@
 """An agent algorithm on the learner's devices: one program for each length of row, and one for the optimiser."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -37,11 +37,6 @@ class TokenDevice(Device):
     def compile(self, state: State) -> None:
         pieces, copied, split = self._pieces, self._copied.spec, self._split.spec
 
-        def spread(function: Callable[..., Any], inputs: tuple[Any, ...], output: Any, **options: Any) -> Any:
-            return jax.jit(
-                jax.shard_map(function, mesh=self._mesh, in_specs=inputs, out_specs=output, check_vma=False), **options
-            )
-
         def gradient(trained: Weights, frozen: Weights, rows: Rows, log_old: jax.Array | None) -> Any:
             return jax.lax.psum(pieces.gradient(trained, frozen, rows, log_old), DATA)
 
@@ -51,10 +46,10 @@ class TokenDevice(Device):
         def shaped(like: Any, sharding: Any) -> Any:
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), like)
 
-        assess = spread(
+        assess = self._spread(
             lambda trained, frozen, rows: pieces.log_probs(frozen | trained, rows), (copied, copied, split), split
         )
-        add = spread(accumulate, (copied, copied, copied, split, split), copied, donate_argnums=0)
+        add = self._spread(accumulate, (copied, copied, copied, split, split), copied, donate_argnums=0)
         step = jax.jit(lambda state, sums: if_finite(state, *pieces.step(state, *sums)), out_shardings=self._copied)
         weights, sums = (state["actor"], self._frozen), None
         with ThreadPoolExecutor() as threads:
@@ -65,7 +60,7 @@ class TokenDevice(Device):
                     compiling["assess", length] = threads.submit(assess.lower(*weights, rows).compile)
                     log_old = shaped(assess.eval_shape(*weights, rows), self._split)
                 if sums is None:
-                    outputs = spread(gradient, (copied, copied, split, split), copied).eval_shape(
+                    outputs = self._spread(gradient, (copied, copied, split, split), copied).eval_shape(
                         *weights, rows, log_old
                     )
                     sums = shaped(outputs, self._copied)

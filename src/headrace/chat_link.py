@@ -144,10 +144,7 @@ class Link:
         """Returns when the run has ended."""
         try:
             while not self._outcome.done():
-                try:
-                    await asyncio.wait_for(self._channel.channel_ready(), self._patience)
-                except TimeoutError:
-                    raise rpc.StatusError(grpc.StatusCode.UNAVAILABLE, f"no answer for {self._patience:g} s") from None
+                await rpc.connected(self._channel, self._patience)
                 self._calls.add(call := asyncio.create_task(self._call(line := self.line)))
                 call.add_done_callback(self._calls.discard)
                 await line.retired.wait()

@@ -56,10 +56,7 @@ class Player:
         """Plays until the run ends or `leaving` is set. Waits `patience` seconds for a lost peer."""
         stub: Any = PlayServiceStub(channel)
         while True:
-            try:
-                await first(asyncio.wait_for(channel.channel_ready(), patience), self.leaving.wait())
-            except TimeoutError:
-                raise rpc.StatusError(grpc.StatusCode.UNAVAILABLE, f"no answer for {patience:g} s") from None
+            await first(rpc.connected(channel, patience), self.leaving.wait())
             if self.leaving.is_set():
                 return
             call = stub.Play(metadata=metadata)

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from headrace import codec
 from headrace.codec import Array, Arrays
-from headrace.segment import FINAL
+from headrace.segment import read_portion
 
 _KEPT = "sample", "reward", "terminated", "ended"
 
@@ -29,21 +28,19 @@ class Replay:
 
     def add(self, block: bytes, start: int = 0, stop: int | None = None) -> Arrays:
         """Takes in those items of the block, and returns them."""
-        arrays = codec.loads(block)
-        added = {key: array[start:stop] for key, array in arrays.items() if not key.startswith(FINAL)}
-        finals = {key.removeprefix(FINAL): array for key, array in arrays.items() if key.startswith(FINAL)}
+        added, finals = read_portion(block, start, stop)
         if not self._arrays:
             like = {key: added[key] for key in (*finals, *_KEPT)}
             self._arrays = {key: np.empty((self._capacity, *a.shape[1:]), a.dtype) for key, a in like.items()}
             self._finals = {key: np.empty((1, *array.shape[1:]), array.dtype) for key, array in finals.items()}
 
-        counts, before = added["ended"].sum(1), int(arrays["ended"][:start].sum())
+        counts = added["ended"].sum(1)
         places = (self._items + np.arange(len(counts))) % self._capacity
         for key, array in self._arrays.items():
             array[places] = added[key]
         self._first_final[places] = self._endings + counts.cumsum() - counts
         self._items += len(counts)
-        self._add_finals({key: array[before : before + counts.sum()] for key, array in finals.items()})
+        self._add_finals(finals)
         return added
 
     def sample(self, rows: int, random: np.random.Generator) -> Arrays:

@@ -45,6 +45,14 @@ def channel(target: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(target, list(options.items()))
 
 
+async def connected(channel: grpc.aio.Channel, patience: float | None) -> None:
+    """Waits this many seconds at most for the channel's peer."""
+    try:
+        await asyncio.wait_for(channel.channel_ready(), patience)
+    except TimeoutError:
+        raise StatusError(grpc.StatusCode.UNAVAILABLE, f"no answer for {patience:g} s") from None
+
+
 async def retrying(attempt: Callable[[], Awaitable[T]]) -> T:
     """Repeats `attempt` for as long as its peer is away. Any other failure is a `StatusError`."""
     while True:

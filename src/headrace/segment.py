@@ -22,7 +22,7 @@ from headrace.spaces import Spaces
 from headrace.step import Step
 
 MAX_BATCH_BYTES = 500 * 10**6  # so that any block fits in one Redis value
-FINAL = "final/"
+_FINAL = "final/"
 
 
 def require_fit(config: Config, spaces: Spaces) -> None:
@@ -75,7 +75,7 @@ class Recorder:
         for key, first in self._first.items():
             arrays[key] = _by_slot([first, *(step.observation[key] for step in steps)])
             finals = [first[:0], *(ending.observation[key] for ending in endings.values())]
-            arrays[FINAL + key] = np.concatenate(finals)[order]
+            arrays[_FINAL + key] = np.concatenate(finals)[order]
         return codec.dumps(arrays)
 
 
@@ -89,18 +89,25 @@ def read_batch(portions: Sequence[tuple[bytes, int, int]]) -> Arrays:
     Every array but `slot` is [B, T, ...]. Each `obs...` has a `next_obs...`, which at the end of an
     episode is that episode's final observation.
     """
-    parts = [_read_items(codec.loads(block), start, stop) for block, start, stop in portions]
+    parts = [_with_following(*read_portion(*portion)) for portion in portions]
     # A block's slots are consecutive, so sorting the parts sorts the items.
     parts.sort(key=lambda part: part["slot"][0])
     return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
 
-def _read_items(block: Arrays, start: int, stop: int) -> Arrays:
-    items = {key: array[start:stop] for key, array in block.items() if not key.startswith(FINAL)}
-    ended, skipped = items["ended"], block["ended"][:start].sum()
-    for key in [key.removeprefix(FINAL) for key in block if key.startswith(FINAL)]:
+def read_portion(block: bytes, start: int, stop: int | None) -> tuple[Arrays, Arrays]:
+    """The items `start:stop` of a block, and the final observations of the episodes that ended in them."""
+    arrays = codec.loads(block)
+    items = {key: array[start:stop] for key, array in arrays.items() if not key.startswith(_FINAL)}
+    skipped = arrays["ended"][:start].sum()
+    ours = slice(skipped, skipped + items["ended"].sum())
+    return items, {key.removeprefix(_FINAL): array[ours] for key, array in arrays.items() if key.startswith(_FINAL)}
+
+
+def _with_following(items: Arrays, finals: Arrays) -> Arrays:
+    for key, final in finals.items():
         following = items[key][:, 1:].copy()
-        following[ended] = block[FINAL + key][skipped : skipped + ended.sum()]
+        following[items["ended"]] = final
         items[key], items["next_" + key] = items[key][:, :-1], following
     return items
 
