@@ -15,7 +15,7 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/headrace train halfcheetah
 
-test: lint examples/node/node_modules .venv/.oracles .venv-openenv/.installed
+test: lint examples/node/node_modules .venv/.oracles .venv/.motrix .venv-openenv/.installed
 	PATH="$(PATH):$$(command -v node >/dev/null || $(CONDA) nodejs 22)" $(BIN)/pytest $(ARGS)
 
 lint: .venv/.developing
@@ -52,6 +52,11 @@ constraints: setup
 # The tests check the decoder against `transformers`. pip, unlike uv, takes a CPU build that is already at hand.
 .venv/.oracles: .venv/.developing
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch==2.13.0
+	touch $@
+
+# Without its pin of absl-py, which it works without, and which the tests' other libraries refuse.
+.venv/.motrix: .venv/.installed
+	$(INSTALL) --no-deps motrixsim-core==0.10.1
 	touch $@
 
 # A real OpenEnv server for the tests, apart because it needs an older `mcp` than Headrace does.
