@@ -23,7 +23,7 @@ def test_spaces_survive_the_wire(observation, action):
 def test_a_value_flattened_and_nested_again_is_itself(space):
     space.seed(0)
     spaces, value = Spaces(space, space), space.sample()
-    flat = conform(spaces.observation, stack(spaces, [space.sample(), value]))
+    flat = conform(spaces.observation, stack(spaces.observation, [space.sample(), value]))
     back = spaces.nest_action({key.replace("obs", "action", 1): array for key, array in flat.items()}, 1)
     assert space.contains(back)
     assert data_equivalence(gym.flatten(space, back), gym.flatten(space, value))

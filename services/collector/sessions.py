@@ -18,7 +18,7 @@ from headrace.services.collector.engine import Engine
 from headrace.services.collector.leases import Lease, Leases, Producer
 from headrace.services.collector.term import STREAM_SECONDS, Dismissed, Term
 from headrace.spaces import Spaces
-from headrace.v1.buffer_pb2 import PutRequest
+from headrace.v1.buffer_pb2 import PutRequest, ReleaseRequest
 from headrace.v1.play_pb2 import ROLE_EVALUATION, ROLE_HOSTED, Episode
 from headrace.waiting import first
 
@@ -103,7 +103,7 @@ class Session:
             episodes += tally.episodes()
 
     async def _play_segment(self, producer: Producer, lease: Lease, ask_ahead: bool) -> Recorder | None:
-        """None if the lease was dropped meanwhile."""
+        """None if the lease was dropped meanwhile, or nothing of the segment can be trained on."""
         remote, term = self._remote, self._term
         segment = Recorder(remote.observation, self._first_slot)
         lease.begun = True
@@ -122,6 +122,9 @@ class Session:
             lease.used = True
             self._episodes += remote.tally.add(step)
             segment.add(decision.sample, decision.log_prob, decision.version, step)
+        if not segment.usable:
+            producer.release(lease, ReleaseRequest(reason="diverged"))
+            return None
         return segment
 
     def _may_start(self, lease: Lease) -> bool:

@@ -23,7 +23,7 @@ RATES = (
     "padding",
     "sequences_per_episode",
 )
-_TOTALS = "updates", "env_steps", "episodes", "skipped_updates", "max_staleness_trained"
+_TOTALS = "updates", "env_steps", "episodes", "diverged_episodes", "skipped_updates", "max_staleness_trained"
 _MAX_CAUSES = 100
 
 
@@ -94,9 +94,12 @@ class Progress:
                 self._causes[cause if cause in self._causes or len(self._causes) < _MAX_CAUSES else "other"] += 1
                 continue
             self.totals["episodes"] += 1
+            self.totals["diverged_episodes"] += episode.diverged
             # A copy, or each would keep its whole message alive.
-            success = episode.success if episode.HasField("success") else None
-            self._recent.append(Episode(total_reward=episode.total_reward, steps=episode.steps, success=success))
+            kept = Episode()
+            kept.CopyFrom(episode)
+            kept.ClearField("transcript")
+            self._recent.append(kept)
 
     @property
     def seconds(self) -> float:

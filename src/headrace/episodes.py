@@ -1,7 +1,9 @@
 """Adding steps up into episodes."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -23,13 +25,29 @@ class Tally:
         """The episodes that this step finished, in the order of its endings."""
         self.returns += step.reward
         self.steps += 1
-        if not step.endings:
+        if not (endings := step.endings):
             return []
-        slots, success = step.endings.slots, step.endings.success
-        outcomes = [None] * len(slots) if success is None else success.tolist()
-        totals = zip(self.returns[slots].tolist(), self.steps[slots].tolist(), outcomes, strict=True)
+        slots, measures = endings.slots, endings.measures or {}
+        flags = (
+            [None] * len(slots) if array is None else array.tolist() for array in (endings.success, endings.diverged)
+        )
+        columns = (
+            self.returns[slots].tolist(),
+            self.steps[slots].tolist(),
+            *flags,
+            *(a.tolist() for a in measures.values()),
+        )
         self.returns[slots] = self.steps[slots] = 0
-        return [Episode(total_reward=total, steps=steps, success=won) for total, steps, won in totals]
+        return [
+            Episode(
+                total_reward=total,
+                steps=steps,
+                success=won,
+                diverged=broke,
+                measures=dict(zip(measures, values, strict=True)),
+            )
+            for total, steps, won, broke, *values in zip(*columns, strict=True)
+        ]
 
     def write(self, message: Open) -> None:
         codec.write(message.episode_return, self.returns)
@@ -73,14 +91,18 @@ class FirstEpisodes:
         ]
 
 
-def score(episodes: Collection[Episode]) -> dict[str, float]:
-    """Of those that were scored, if any: `mean_return`, `mean_length`, and `success_rate` if the task has one."""
+def score(episodes: Collection[Episode]) -> dict[str, Any]:
+    """Of those that were scored, if any: `mean_return`, `mean_length`, and the task's `success_rate` and `measures`."""
     if not (episodes := [episode for episode in episodes if not episode.cause]):
         return {}
-    scores = {
+    scores: dict[str, Any] = {
         "mean_return": fmean(episode.total_reward for episode in episodes),
         "mean_length": fmean(episode.steps for episode in episodes),
     }
     if any(episode.HasField("success") for episode in episodes):
         scores["success_rate"] = fmean(episode.success for episode in episodes)
-    return scores
+    measured = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.measures.items():
+            measured[name].append(value)
+    return scores | ({"measures": {name: fmean(measured[name]) for name in sorted(measured)}} if measured else {})

@@ -29,7 +29,7 @@ class Policy:
 
     def __call__(self, observation: Any, sample: bool = False) -> Any:
         """The most likely action for one observation, or with `sample` a random one, as in training."""
-        return self.spaces.nest_action(self.act(stack(self.spaces, [observation]), sample), 0)
+        return self.spaces.nest_action(self.act(stack(self.spaces.sensed, [observation]), sample), 0)
 
     def act(self, observations: Arrays, sample: bool = False) -> Arrays:
         """The same for a batch, as flat dicts of arrays: {"obs": [N, ...]} to {"action": [N, ...]}."""

@@ -8,6 +8,8 @@ A block holds one segment of T steps for each of a stream's W slots:
     log_prob, version       [W, T]            of the policy that drew it
     reward, terminated, ended   [W, T]
     slot                    [W]
+
+A step in which a simulation diverged is never in a block: see `_replace`.
 """
 
 from collections.abc import Sequence
@@ -54,10 +56,18 @@ class Recorder:
         self.versions.append(version)
         self._steps.append(step)
 
+    @property
+    def usable(self) -> bool:
+        """Unless every step of every slot diverged."""
+        return not all(
+            step.endings and step.endings.diverged is not None and step.endings.diverged.sum() == len(step.reward)
+            for step in self._steps
+        )
+
     def block(self) -> bytes:
         steps = self._steps
         reward = _by_slot([step.reward for step in steps])
-        ended, terminated = np.zeros(reward.shape, bool), np.zeros(reward.shape, bool)
+        ended, terminated, diverged = np.zeros((3, *reward.shape), bool)
         arrays = {
             "sample": _by_slot(self._samples),
             "log_prob": _by_slot(self._log_probs),
@@ -71,12 +81,33 @@ class Recorder:
         for time, ending in endings.items():
             ended[ending.slots, time] = True
             terminated[ending.slots, time] = ending.terminated
+            diverged[ending.slots, time] = False if ending.diverged is None else ending.diverged
         order = np.argsort(np.nonzero(ended.T)[1], kind="stable")
         for key, first in self._first.items():
             arrays[key] = _by_slot([first, *(step.observation[key] for step in steps)])
             finals = [first[:0], *(ending.observation[key] for ending in endings.values())]
             arrays[_FINAL + key] = np.concatenate(finals)[order]
-        return codec.dumps(arrays)
+        return codec.dumps(_replace(arrays, diverged) if diverged.any() else arrays)
+
+
+def _replace(block: Arrays, void: Array) -> Arrays:
+    """The block, with a copy of one of its sound steps in the place of each `void` one.
+
+    The copy stands as an episode of one step, and the episode before it is cut short. So every row is a true
+    transition, the shapes stay as they are, and no algorithm needs a mask.
+    """
+    sound = np.flatnonzero(~void)
+    donors = np.unravel_index(sound[np.linspace(0, len(sound) - 1, void.sum()).astype(int)], void.shape)
+    finals = {key.removeprefix(_FINAL): array for key, array in block.items() if key.startswith(_FINAL)}
+    rows = _with_following({key: block[key].copy() for key in block if not key.startswith(_FINAL)}, finals)
+    for key, array in rows.items():
+        if key not in ("slot", "ended"):
+            array[void] = array[donors]
+    rows["ended"][:, :-1] |= void[:, 1:]
+    for key in finals:
+        rows[_FINAL + key] = rows.pop("next_" + key)[rows["ended"]]
+        rows[key] = np.concatenate([rows[key], block[key][:, -1:]], axis=1)
+    return rows
 
 
 def _by_slot(steps: list[Array]) -> Array:

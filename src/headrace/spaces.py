@@ -22,6 +22,10 @@ MAX_LEAVES = 256
 MAX_VALUES = 2**24  # in one space, a discrete value counting once for each of its choices
 
 
+class Privileged(gym.Box):
+    """A part of an observation that critics see and the policy does not, since a real robot could not sense it."""
+
+
 @dataclass(frozen=True, eq=False)
 class Leaf:
     """One array of a space, with inclusive bounds. Discrete leaves are int32, and boxes never are."""
@@ -31,6 +35,7 @@ class Leaf:
     low: Array
     high: Array
     whole: bool  # whether the environment's own type holds only whole numbers
+    privileged: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -52,7 +57,7 @@ class Leaf:
         return value
 
     def __str__(self) -> str:
-        kind = "discrete" if self.discrete else f"a {self.dtype} box"
+        kind = "discrete" if self.discrete else f"a {'privileged ' * self.privileged}{self.dtype} box"
         return f"{kind} of shape {self.shape} within [{self.low.min():g}, {self.high.max():g}]"
 
 
@@ -62,6 +67,10 @@ class Spaces:
     def __init__(self, observation: gym.Space[Any], action: gym.Space[Any]) -> None:
         self.observation_space, self.action_space = observation, action
         self.observation, self.action = _leaves(observation, "obs"), _leaves(action, "action")
+        self.sensed = {key: leaf for key, leaf in self.observation.items() if not leaf.privileged}
+        """The parts of the observation that the policy sees."""
+        if not self.sensed:
+            raise InputError("the whole observation is privileged, which leaves the policy nothing")
         self.nest_action = _nester(action, "action")
         """(flat actions, row) -> that row's action, as the environment takes it."""
 
@@ -79,7 +88,7 @@ class Spaces:
             raise InputError(f"wrong spaces: the run has {sorted(ours)}, but this has {sorted(given)}")
         for key, leaf in ours.items():
             other = given[key]
-            if (leaf.dtype, leaf.shape) != (other.dtype, other.shape):
+            if (leaf.dtype, leaf.shape, leaf.privileged) != (other.dtype, other.shape, other.privileged):
                 raise InputError(f"wrong spaces: the run's {key} is {leaf}, but this one is {other}")
             if not (np.allclose(leaf.low, other.low) and np.allclose(leaf.high, other.high)):
                 raise InputError(f"wrong spaces: {key} has other bounds: the run's is {leaf}, this is {other}")
@@ -175,7 +184,7 @@ def _walk(space: gym.Space[Any], path: tuple[str | int, ...] = ()) -> Iterator[L
         raise InputError("discrete values must lie within +-2^30")
     with np.errstate(over="ignore"):
         low, high = np.array(low).astype(dtype), np.array(high).astype(dtype)
-    yield Leaf(path, dtype, low, high, whole=np.dtype(space.dtype).kind != "f")
+    yield Leaf(path, dtype, low, high, np.dtype(space.dtype).kind != "f", isinstance(space, Privileged))
 
 
 def _leaves(space: gym.Space[Any], root: str) -> dict[str, Leaf]:
@@ -209,7 +218,8 @@ def _bound(array: Array) -> Tensor:
 def _to_proto(space: gym.Space[Any]) -> pb.Space:
     match space:
         case gym.Box():
-            return pb.Space(box=pb.Box(shape=space.shape, low=_bound(space.low), high=_bound(space.high)))
+            low, high, privileged = _bound(space.low), _bound(space.high), isinstance(space, Privileged)
+            return pb.Space(box=pb.Box(shape=space.shape, low=low, high=high, privileged=privileged))
         case gym.Discrete():
             return pb.Space(discrete=pb.Discrete(n=int(space.n), start=int(space.start)))
         case gym.MultiDiscrete():
@@ -246,7 +256,8 @@ class _Reader:
                 shape = self._shape(message.box.shape)
                 low, high = codec.read(message.box.low, "a box's low"), codec.read(message.box.high, "a box's high")
                 bounds = (np.broadcast_to(bound, shape).astype(low.dtype) for bound in (low, high))
-                return gym.Box(next(bounds), next(bounds), shape, low.dtype.type)
+                kind = Privileged if message.box.privileged else gym.Box
+                return kind(next(bounds), next(bounds), shape, low.dtype.type)
             case "discrete":
                 return gym.Discrete(message.discrete.n, start=message.discrete.start)
             case "multi_discrete":

@@ -10,6 +10,8 @@ from headrace.errors import InputError
 from headrace.spaces import Spaces, conform, finite, read_array, read_arrays
 from headrace.v1 import play_pb2 as pb
 
+MAX_MEASURES = MAX_NAME = 64
+
 
 class Endings(NamedTuple):
     """The episodes that ended in a step: one entry or row for each."""
@@ -18,6 +20,8 @@ class Endings(NamedTuple):
     terminated: Array  # false if the episode was only cut short
     observation: Arrays  # the last one of the episode
     success: Array | None = None
+    measures: Arrays | None = None  # numbers to log, by name
+    diverged: Array | None = None  # whether this step broke the simulation, and so is not to be trained on
 
 
 class Step(NamedTuple):
@@ -31,7 +35,10 @@ class Step(NamedTuple):
         """This step in the spaces' own types. Refuses values that would spoil training."""
         endings = self.endings
         if endings:
-            endings = endings._replace(observation=conform(spaces.observation, endings.observation))
+            measures = {
+                name: finite(values, f"the measure {name!r}") for name, values in (endings.measures or {}).items()
+            }
+            endings = endings._replace(observation=conform(spaces.observation, endings.observation), measures=measures)
         return Step(conform(spaces.observation, self.observation), finite(self.reward, "reward"), endings)
 
     def to_request(self) -> pb.PlayRequest:
@@ -45,6 +52,9 @@ class Step(NamedTuple):
             codec.write_all(message.final_observation, endings.observation)
             if endings.success is not None:
                 message.success.extend(endings.success.tolist())
+            codec.write_all(message.measures, endings.measures or {})
+            if endings.diverged is not None:
+                message.diverged.extend(endings.diverged.tolist())
         return request
 
     @classmethod
@@ -52,9 +62,9 @@ class Step(NamedTuple):
         """Checks the message's structure. `conformed` checks its values."""
         observation = read_arrays(spaces.observation, message.observation, slots)
         reward = read_array(message.reward, "reward", (slots,))
-        count, successes = len(message.ended), len(message.success)
-        if len(message.terminated) != count or successes not in (0, count):
-            raise InputError("terminated, and success if given, need one entry for each slot in ended")
+        count = len(message.ended)
+        if len(message.terminated) != count or {len(message.success), len(message.diverged)} - {0, count}:
+            raise InputError("terminated, and success and diverged if given, need one entry for each slot in ended")
         if not count:
             return cls(observation, reward)
         ended = np.array(message.ended[: slots + 1])
@@ -64,5 +74,9 @@ class Step(NamedTuple):
             final = read_arrays(spaces.observation, message.final_observation, count)
         except InputError as error:
             raise InputError(f"final_observation: {error}") from None
-        success = np.array(message.success[:]) if successes else None
-        return cls(observation, reward, Endings(ended, np.array(message.terminated[:]), final, success))
+        if len(message.measures) > MAX_MEASURES or any(len(name) > MAX_NAME for name in message.measures):
+            raise InputError(f"a step may have {MAX_MEASURES} measures, with names of up to {MAX_NAME} characters")
+        measures = {name: read_array(tensor, name, (count,)) for name, tensor in message.measures.items()}
+        success, diverged = (np.array(flags[:]) if flags else None for flags in (message.success, message.diverged))
+        terminated = np.array(message.terminated[:])
+        return cls(observation, reward, Endings(ended, terminated, final, success, measures, diverged))

@@ -72,7 +72,7 @@ def test_any_spaces_get_actions_that_they_contain(observation_space, action_spac
     spaces = Spaces(observation_space, action_space)
     actor = Actor(config.Network(hidden=(4,), log_std=1), spaces)
     observation_space.seed(0)
-    observation = stack(spaces, [observation_space.sample() for _ in range(5)])
+    observation = stack(spaces.observation, [observation_space.sample() for _ in range(5)])
     act = jax.jit(lambda *inputs: actor.act(actor.init(jax.random.key(0)), *inputs))
     samples, log_probs = act(observation, draw(5, actor.actions.outputs))
     actions = actor.actions.to_env(np.asarray(samples))

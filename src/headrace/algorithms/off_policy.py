@@ -16,7 +16,7 @@ from headrace import off_policy_config
 from headrace.algorithms import DATA, Batch, Metrics, State
 from headrace.algorithms.values import Values
 from headrace.models import normaliser
-from headrace.models.features import Features
+from headrace.models.features import Encoder, Features
 from headrace.models.flash_network import FlashNetwork
 from headrace.models.networks import Params
 from headrace.models.squashed import Body, DeterministicActor, PersistentActor, PlainBody, SquashedActor
@@ -34,7 +34,9 @@ class SAC:
         assert isinstance(config.algorithm, off_policy_config.OffPolicy)
         self.settings, self._network, self._keys = config.algorithm, config.network, list(spaces.observation)
         self.actor = self._make_actor(spaces)
-        example = jax.eval_shape(_with_action, self.actor.example, jnp.zeros((2, self.actor.actions.size)))
+        self._privileged = Encoder(spaces, config.network.normalise, privileged=True)
+        seen = self.actor.example, self._privileged.example(spaces)
+        example = jax.eval_shape(_with_action, seen, jnp.zeros((2, self.actor.actions.size)))
         self._critic = self._make_body(example, self.settings.atoms, self.settings.critic_hidden)
         self._values = Values(self.settings.atoms, self.settings.support)
         self._optimiser = optax.flatten(
@@ -62,6 +64,7 @@ class SAC:
         return {
             "actor": actor,
             "critic": {"params": params, "statistics": statistics, "target": params, "log_alpha": log_alpha},
+            "privileged": self._privileged.init(),
             "returns": {"normaliser": normaliser.init(()), "largest": jnp.zeros(())},
             "optimiser": {
                 "actor": self._optimiser.init(actor["params"]),
@@ -74,7 +77,9 @@ class SAC:
     def update(self, state: State, batch: Batch) -> tuple[State, Metrics]:
         """`batch` is as `ReplayDevice` makes it."""
         settings, encoder, learning = self.settings, self.actor.encoder, batch["learning"][0]
-        moments = encoder.update(state["actor"]["normaliser"], {key: batch["new/" + key] for key in self._keys}, DATA)
+        new, now, after = ({key: batch[prefix + key] for key in self._keys} for prefix in ("new/", "", "next_"))
+        moments = encoder.update(state["actor"]["normaliser"], new, DATA)
+        privileged = self._privileged.update(state["privileged"], new, DATA)
         returns: Rows = {
             "normaliser": normaliser.update(state["returns"]["normaliser"], batch["new/return"], DATA),
             "largest": jnp.maximum(state["returns"]["largest"], jax.lax.pmax(jnp.abs(batch["new/return"]).max(), DATA)),
@@ -86,8 +91,8 @@ class SAC:
             jax.random.fold_in(noise_key, jax.lax.axis_index(DATA)), (2, *batch["sample"].shape)
         )
         rows = {
-            "features": encoder(moments, {key: batch[key] for key in self._keys}),
-            "following": encoder(moments, {key: batch["next_" + key] for key in self._keys}),
+            "features": (encoder(moments, now), self._privileged(privileged, now)),
+            "following": (encoder(moments, after), self._privileged(privileged, after)),
             "noises": self._noises(gaussian),
             "reward": scale * batch["reward"],
             "sample": batch["sample"],
@@ -110,9 +115,8 @@ class SAC:
 
         actor = state["actor"] | {"normaliser": moments, "random": state["actor"]["random"] * ~learning}
         optimiser = state["optimiser"] | {"key": jax.random.key_data(key)}
-        state, metrics = jax.lax.cond(
-            learning, learn, wait, state | {"actor": actor, "returns": returns, "optimiser": optimiser}
-        )
+        state = state | {"actor": actor, "privileged": privileged, "returns": returns, "optimiser": optimiser}
+        state, metrics = jax.lax.cond(learning, learn, wait, state)
         return state, metrics | {"value": metrics["value"] / scale, "reward_scale": jnp.float32(scale)}
 
     def _critics(self, params: list[Params], statistics: list[Params], features: Features, training: bool) -> Any:
@@ -124,7 +128,7 @@ class SAC:
 
     def _critic_step(self, state: State, rows: Rows) -> tuple[State, Metrics]:
         actor, critic, values, count = state["actor"], state["critic"], self._values, len(rows["reward"])
-        outputs, _ = self.actor.body(actor["params"], actor["statistics"], rows["following"], training=False)
+        outputs, _ = self.actor.body(actor["params"], actor["statistics"], rows["following"][0], training=False)
         action, log_prob = self.actor.draw(outputs, rows["noises"][0])
         now, following = _with_action(rows["features"], rows["sample"]), _with_action(rows["following"], action)
         if self.joint_batch:
@@ -152,7 +156,7 @@ class SAC:
         alpha = jnp.exp(critic["log_alpha"])
 
         def loss(params: Params) -> tuple[jax.Array, Any]:
-            outputs, statistics = self.actor.body(params, actor["statistics"], rows["features"], training=True)
+            outputs, statistics = self.actor.body(params, actor["statistics"], rows["features"][0], training=True)
             action, log_prob = self.actor.draw(outputs, rows["noises"][1])
             judged, _ = self._critics(
                 critic["params"], critic["statistics"], _with_action(rows["features"], action), False
@@ -199,8 +203,9 @@ class FlashSAC(SAC):
         return FlashNetwork(example, outputs, hidden or self._network.hidden)
 
 
-def _with_action(features: Features, action: jax.Array) -> Features:
-    return features._replace(vector=jnp.concatenate([features.vector, action], axis=1))
+def _with_action(seen: tuple[Features, Features], action: jax.Array) -> Features:
+    """A critic's input, from the policy's features and the privileged ones."""
+    return seen[0].joined(seen[1]).joined(Features(action, {}))
 
 
 def _descend(optimiser: Any, params: Any, gradients: Any, state: Any) -> tuple[Any, Any]:

@@ -20,7 +20,7 @@ from headrace.algorithms.objectives import annealed, clipped_loss, ratio
 from headrace.errors import InputError
 from headrace.models import normaliser
 from headrace.models.actor import Actor, Weights
-from headrace.models.features import Features
+from headrace.models.features import Encoder, Features
 from headrace.models.networks import Network
 from headrace.spaces import Spaces
 
@@ -37,6 +37,7 @@ class Rows(NamedTuple):
     """What the gradient steps need, with one row for each step of the batch."""
 
     features: Features
+    privileged: Features
     sample: jax.Array
     log_old: jax.Array
     log_anchor: jax.Array
@@ -66,7 +67,9 @@ class PPO:
         assert isinstance(config.algorithm, sections.PPO)
         self.settings, self._keys = config.algorithm, list(spaces.observation)
         self.actor = Actor(config.network, spaces)
-        self._critic = Network(config.network, self.actor.example, 1, gain=1.0)
+        self._privileged = Encoder(spaces, config.network.normalise, privileged=True)
+        seen = jax.eval_shape(Features.joined, self.actor.example, self._privileged.example(spaces))
+        self._critic = Network(config.network, seen, 1, gain=1.0)
         steps = optax.clip_by_global_norm(self.settings.max_grad_norm), optax.scale_by_adam(eps=1e-5)
         self._optimiser = optax.flatten(optax.chain(*steps))
 
@@ -79,7 +82,7 @@ class PPO:
         actor, critic = self.actor.init(actor_key), self._critic.init(critic_key)
         return {
             "actor": actor,
-            "critic": {"params": critic, "normaliser": normaliser.init(())},
+            "critic": {"params": critic, "normaliser": normaliser.init(()), "privileged": self._privileged.init()},
             "optimiser": {
                 "adam": self._optimiser.init((actor["params"], critic)),
                 "key": jax.random.key_data(shuffle_key),
@@ -110,30 +113,33 @@ class PPO:
             factor = (factor * change).clip(0.01, 10.0)
         state = {
             "actor": {"params": actor, "normaliser": actor_moments},
-            "critic": {"params": critic, "normaliser": critic_moments},
+            "critic": {"params": critic, **critic_moments},
             "optimiser": optimiser | {"adam": adam, "updates": optimiser["updates"] + 1, "kl_factor": factor},
         }
         return state, metrics | {"learning_rate": rate}
 
     def _prepare(self, state: State, batch: Batch) -> tuple[Rows, Weights, Weights, Metrics]:
-        """The batch as rows, and both normalisers once they have taken it in."""
+        """The batch as rows, and the actor's and the critic's normalisers once they have taken it in."""
         settings, actor, critic = self.settings, self.actor, state["critic"]
         shape = batch["reward"].shape
         flat = {name: array.reshape(-1, *array.shape[2:]) for name, array in batch.items()}
         observation = {key: flat[key] for key in self._keys}
         moments = actor.encoder.update(state["actor"]["normaliser"], observation, DATA)
-        features = actor.encoder(moments, observation)
-        following = actor.encoder(moments, {key: flat["next_" + key] for key in self._keys})
+        privileged_moments = self._privileged.update(critic["privileged"], observation, DATA)
+        features, privileged = actor.encoder(moments, observation), self._privileged(privileged_moments, observation)
+        after = {key: flat["next_" + key] for key in self._keys}
+        following = actor.encoder(moments, after).joined(self._privileged(privileged_moments, after))
 
         def value(features: Features) -> jax.Array:
             return normaliser.restore(critic["normaliser"], self._critic(critic["params"], features)[:, 0])
 
-        def assess(chunk: tuple[Features, Features, jax.Array]) -> tuple[jax.Array, ...]:
-            log_old = actor.actions.log_prob(*actor.distribution(state["actor"]["params"], chunk[0]), chunk[2])
-            return value(chunk[0]), value(chunk[1]), log_old
+        def assess(chunk: tuple[Features, Features, Features, jax.Array]) -> tuple[jax.Array, ...]:
+            features, privileged, following, sample = chunk
+            log_old = actor.actions.log_prob(*actor.distribution(state["actor"]["params"], features), sample)
+            return value(features.joined(privileged)), value(following), log_old
 
         # A minibatch at a time, so that this never takes more memory than a gradient step.
-        inputs = features, following, flat["sample"]
+        inputs = features, privileged, following, flat["sample"]
         chunks = jax.tree.map(
             lambda x: x.reshape(settings.minibatches, len(x) // settings.minibatches, *x.shape[1:]), inputs
         )
@@ -149,6 +155,7 @@ class PPO:
         standard = (advantage - _mean(advantage)) / (jnp.sqrt(_variance(advantage)) + 1e-8)
         rows = Rows(
             features=features,
+            privileged=privileged,
             sample=flat["sample"],
             log_old=log_old.ravel(),
             log_anchor=correction.log_anchor.ravel(),
@@ -161,16 +168,17 @@ class PPO:
             "effective_sample_share": jnp.square(_mean(weight)) / _mean(jnp.square(weight)),
             "explained_variance": 1 - _variance(advantage) / (_variance(target) + 1e-8),
         }
-        return rows, moments, value_moments, metrics
+        return rows, moments, {"normaliser": value_moments, "privileged": privileged_moments}, metrics
 
     def _loss(self, params: tuple[Weights, ...], rows: Rows) -> tuple[jax.Array, Metrics]:
         settings, actions = self.settings, self.actor.actions
         distribution = self.actor.distribution(params[0], rows.features)
         log_prob = actions.log_prob(*distribution, rows.sample)
         anchored, moved = ratio(log_prob, rows.log_anchor), ratio(log_prob, rows.log_old)
+        values = self._critic(params[1], rows.features.joined(rows.privileged))[:, 0]
         metrics = {
             "policy_loss": clipped_loss(anchored, rows.advantage, settings.clip, settings.clip).mean(),
-            "value_loss": jnp.square(self._critic(params[1], rows.features)[:, 0] - rows.target).mean(),
+            "value_loss": jnp.square(values - rows.target).mean(),
             "entropy": actions.entropy(*distribution).mean(),
             "kl": (moved - 1 - (log_prob - rows.log_old)).mean(),
             "clipped_share": (jnp.abs(anchored - 1) > settings.clip).mean(),

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 import gymnasium as gym
 import numpy as np
@@ -33,6 +33,15 @@ class Slots(Protocol):
     def close(self) -> None: ...
 
 
+@runtime_checkable
+class Batchable(Protocol):
+    """A Gymnasium environment that can also step many copies of itself at once."""
+
+    max_episode_steps: int
+
+    def as_slots(self, count: int, threads: int) -> Slots: ...
+
+
 def make(env_id: str, kwargs: Mapping[str, Any], max_episode_steps: int | None = None) -> gym.Env[Any, Any]:
     """One environment from a Gymnasium id, `module:Id` or `module:factory`."""
     module, _, name = env_id.rpartition(":")
@@ -46,17 +55,18 @@ def make(env_id: str, kwargs: Mapping[str, Any], max_episode_steps: int | None =
         raise InputError(f"env.id: cannot make {env_id!r}: {one_line(error)}") from error
     if not isinstance(env, gym.Env):
         raise InputError(f"env.id: {env_id} returned {type(env).__name__}, not a gymnasium.Env")
+    if isinstance(env, Batchable):
+        env.max_episode_steps = max_episode_steps or env.max_episode_steps
+        return env
     return gym.wrappers.TimeLimit(env, max_episode_steps) if max_episode_steps else env
 
 
 def _keep_mujoco_from_littering(env_id: str) -> None:
-    """MuJoCo warns about one of Gymnasium's models, and would leave a file about it in the working directory."""
+    """MuJoCo warns about one of Gymnasium's models."""
     if env_id in gym.registry and "gymnasium.envs.mujoco" in str(gym.registry[env_id].entry_point):
-        import mujoco
+        from headrace.envs import mujoco_tuning
 
-        settings = mujoco.MjLogConfig.get()
-        settings.logto_file = False
-        settings.set()
+        mujoco_tuning.stop_littering()
 
 
 def factory_of(env: "Env") -> Factory:
@@ -71,6 +81,8 @@ def slots(factory: Factory, count: int, threads: int = 1) -> Slots:
     env = factory()
     if not isinstance(env, gym.Env):
         raise InputError(f"expected a gymnasium.Env, but got {type(env).__name__}")
+    if isinstance(env, Batchable):
+        return env.as_slots(count, threads)
     if type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco."):
         from headrace.envs import mujoco_slots
 

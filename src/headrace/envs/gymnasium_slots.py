@@ -1,6 +1,6 @@
 """Any Gymnasium environments as a batch of slots."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from headrace.codec import Arrays
 from headrace.errors import InputError
-from headrace.spaces import Spaces
+from headrace.spaces import Leaf, Spaces
 from headrace.step import Endings, Step
 
 
@@ -32,13 +32,15 @@ class GymnasiumSlots:
         return [job.result() for job in [self._threads[slot].submit(work, slot) for slot in slots]]
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
-        return stack(self.spaces, self._each(lambda slot: self._envs[slot].reset(seed=seeds[slot])[0], self._all))
+        return stack(
+            self.spaces.observation, self._each(lambda slot: self._envs[slot].reset(seed=seeds[slot])[0], self._all)
+        )
 
     def step(self, actions: Arrays) -> Step:
         envs, nest = self._envs, self.spaces.nest_action
         outcomes = self._each(lambda slot: envs[slot].step(nest(actions, slot)), self._all)
         observations, rewards, terminated, truncated, infos = zip(*outcomes, strict=True)
-        observation = stack(self.spaces, observations)
+        observation = stack(self.spaces.observation, observations)
         reward = np.array(rewards, np.float32).reshape(len(outcomes))
         if not (any(terminated) or any(truncated)):
             return Step(observation, reward)
@@ -50,8 +52,9 @@ class GymnasiumSlots:
             np.array(terminated, bool).ravel()[ended],
             {key: array[ended] for key, array in observation.items()},
             np.array([bool(won) for won in successes]) if any(won is not None for won in successes) else None,
+            diverged=np.array([infos[slot].get("diverged") is True for slot in ended]),
         )
-        for key, fresh in stack(self.spaces, self._each(lambda slot: envs[slot].reset()[0], ended)).items():
+        for key, fresh in stack(self.spaces.observation, self._each(lambda slot: envs[slot].reset()[0], ended)).items():
             observation[key][ended] = fresh
         return Step(observation, reward, endings)
 
@@ -61,10 +64,10 @@ class GymnasiumSlots:
             thread.shutdown()
 
 
-def stack(spaces: Spaces, observations: Sequence[Any]) -> Arrays:
+def stack(leaves: Mapping[str, Leaf], observations: Sequence[Any]) -> Arrays:
     """Nested observations as flat arrays. These are copies: an environment may reuse its own."""
     arrays = {}
-    for key, leaf in spaces.observation.items():
+    for key, leaf in leaves.items():
         try:
             values = [leaf.pick(observation) for observation in observations] if leaf.path else observations
             arrays[key] = np.array(values, leaf.dtype)

@@ -199,9 +199,11 @@ class MujocoSlots:
                 fallen = ~healthy
                 ended |= fallen
         observation, endings = self._observe(), None
-        if (slots := ended.nonzero()[0]).size:
-            terminated = np.zeros(slots.size, bool) if fallen is None else fallen[slots]
-            endings = Endings(slots, terminated, {"obs": observation[slots]})
+        diverged = mujoco_tuning.diverged(task.batch) | ~np.isfinite(reward + observation.sum(1))
+        if (slots := (ended | diverged).nonzero()[0]).size:
+            terminated = np.zeros(slots.size, bool) if fallen is None else (fallen & ~diverged)[slots]
+            reward[diverged] = observation[diverged] = 0
+            endings = Endings(slots, terminated, {"obs": observation[slots]}, diverged=diverged[slots])
             self._reset(slots)
             observation = self._observe()
         return Step({"obs": observation}, reward.astype(np.float32), endings)

@@ -1,4 +1,4 @@
-"""Ways to make MuJoCo quicker that leave every bit of its results as it was."""
+"""Making MuJoCo quicker and tidier, in ways that leave every bit of its results as it was."""
 
 import ctypes
 import warnings
@@ -8,8 +8,25 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from headrace.codec import Array
+
 _PHYSICS_FIELDS = ("qpos", "body_", "jnt_", "dof_", "geom_", "actuator_", "tendon_", "wrap_", "eq_")
+_TIMER = ctypes.c_void_p.in_dll(ctypes.CDLL(mujoco._functions.__file__), "mjcb_time")
 _COLLISION_SEARCH_FIELDS = ("contype", "conaffinity", "bvhadr", "bvhnum")
+_BAD_STATE = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{name}")) for name in ("QPOS", "QVEL", "QACC", "CTRL")]
+
+
+def stop_littering() -> None:
+    """MuJoCo would leave a file of its warnings in the working directory."""
+    settings = mujoco.MjLogConfig.get()
+    settings.logto_file = False
+    settings.set()
+
+
+def diverged(batch: Any) -> Array:
+    """[N]: which simulations have met a NaN since their last reset. MuJoCo restarts those, and says so only here."""
+    found: Array = batch.warning[:, _BAD_STATE, 1].any(1)
+    return found
 
 
 def stop_profiler() -> None:
@@ -18,7 +35,7 @@ def stop_profiler() -> None:
     Making an `MjData` starts them again. `set_mjcb_time(None)` does too, so this clears the C library's
     own callback, which is found through an extension module that links to it.
     """
-    ctypes.c_void_p.in_dll(ctypes.CDLL(mujoco._functions.__file__), "mjcb_time").value = None
+    _TIMER.value = None
 
 
 def with_listed_contacts(model: Any, path: str) -> Any:

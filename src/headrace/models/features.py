@@ -21,6 +21,9 @@ class Features(NamedTuple):
     images: dict[str, jax.Array]
     """[N, height, width, channels] uint8, by observation key."""
 
+    def joined(self, other: "Features") -> "Features":
+        return Features(jnp.concatenate([self.vector, other.vector], axis=1), self.images | other.images)
+
 
 def _image_axes(leaf: Leaf) -> tuple[int, ...] | None:
     """For an image, its height and width axes. Any others are channels or stacked frames."""
@@ -33,8 +36,10 @@ def _image_axes(leaf: Leaf) -> tuple[int, ...] | None:
 
 
 class Encoder:
-    def __init__(self, spaces: Spaces, normalise: bool) -> None:
-        leaves = spaces.observation
+    """Of the parts of an observation that the policy sees or, if `privileged`, of the others, which may be none."""
+
+    def __init__(self, spaces: Spaces, normalise: bool, privileged: bool = False) -> None:
+        leaves = {key: leaf for key, leaf in spaces.observation.items() if leaf.privileged == privileged}
         self._images = {key: axes for key, leaf in leaves.items() if (axes := _image_axes(leaf))}
         self._discrete = {key: leaf for key, leaf in leaves.items() if leaf.discrete}
         self._boxes = {key: leaf for key, leaf in leaves.items() if not leaf.discrete and key not in self._images}

@@ -327,12 +327,32 @@ class Step(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class MeasuresEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> headrace.v1.tensor_pb2.Tensor: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: headrace.v1.tensor_pb2.Tensor | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     OBSERVATION_FIELD_NUMBER: builtins.int
     REWARD_FIELD_NUMBER: builtins.int
     ENDED_FIELD_NUMBER: builtins.int
     TERMINATED_FIELD_NUMBER: builtins.int
     FINAL_OBSERVATION_FIELD_NUMBER: builtins.int
     SUCCESS_FIELD_NUMBER: builtins.int
+    MEASURES_FIELD_NUMBER: builtins.int
+    DIVERGED_FIELD_NUMBER: builtins.int
     @property
     def observation(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, headrace.v1.tensor_pb2.Tensor]:
         """For a slot in `ended`, the first observation of its next episode."""
@@ -359,6 +379,16 @@ class Step(google.protobuf.message.Message):
     def success(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]:
         """Whether the episode succeeded. Empty if the task has no such notion."""
 
+    @property
+    def measures(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, headrace.v1.tensor_pb2.Tensor]:
+        """Finite numbers to log about the episode, each of shape [ended]. At most 64, with names of up to 64 characters."""
+
+    @property
+    def diverged(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]:
+        """Whether the episode ended because its simulation broke in this step, which is then not trained on. Send any
+        finite reward and final observation for it. Empty if none did.
+        """
+
     def __init__(
         self,
         *,
@@ -368,9 +398,11 @@ class Step(google.protobuf.message.Message):
         terminated: collections.abc.Iterable[builtins.bool] | None = ...,
         final_observation: collections.abc.Mapping[builtins.str, headrace.v1.tensor_pb2.Tensor] | None = ...,
         success: collections.abc.Iterable[builtins.bool] | None = ...,
+        measures: collections.abc.Mapping[builtins.str, headrace.v1.tensor_pb2.Tensor] | None = ...,
+        diverged: collections.abc.Iterable[builtins.bool] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["reward", b"reward"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ended", b"ended", "final_observation", b"final_observation", "observation", b"observation", "reward", b"reward", "success", b"success", "terminated", b"terminated"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["diverged", b"diverged", "ended", b"ended", "final_observation", b"final_observation", "measures", b"measures", "observation", b"observation", "reward", b"reward", "success", b"success", "terminated", b"terminated"]) -> None: ...
 
 global___Step = Step
 
@@ -380,9 +412,27 @@ class Episode(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class MeasuresEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TOTAL_REWARD_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     SUCCESS_FIELD_NUMBER: builtins.int
+    MEASURES_FIELD_NUMBER: builtins.int
+    DIVERGED_FIELD_NUMBER: builtins.int
     STATUS_FIELD_NUMBER: builtins.int
     CAUSE_FIELD_NUMBER: builtins.int
     TRANSCRIPT_FIELD_NUMBER: builtins.int
@@ -390,24 +440,31 @@ class Episode(google.protobuf.message.Message):
     """The sum of the rewards, unscaled and undiscounted."""
     steps: builtins.int
     success: builtins.bool
+    diverged: builtins.bool
     status: headrace.v1.chat_pb2.Status.ValueType
     """The rest is for agent runs, in which a step is a turn."""
     cause: builtins.str
     """Why it was not scored."""
     transcript: builtins.str
     """Only a few have one."""
+    @property
+    def measures(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """As in Step."""
+
     def __init__(
         self,
         *,
         total_reward: builtins.float = ...,
         steps: builtins.int = ...,
         success: builtins.bool | None = ...,
+        measures: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        diverged: builtins.bool = ...,
         status: headrace.v1.chat_pb2.Status.ValueType = ...,
         cause: builtins.str = ...,
         transcript: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_success", b"_success", "success", b"success"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_success", b"_success", "cause", b"cause", "status", b"status", "steps", b"steps", "success", b"success", "total_reward", b"total_reward", "transcript", b"transcript"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_success", b"_success", "cause", b"cause", "diverged", b"diverged", "measures", b"measures", "status", b"status", "steps", b"steps", "success", b"success", "total_reward", b"total_reward", "transcript", b"transcript"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_success", b"_success"]) -> typing.Literal["success"] | None: ...
 
 global___Episode = Episode

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from headrace.v1 import tensor_pb2 as headrace_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17headrace/v1/space.proto\x12\x0bheadrace.v1\x1a\x18headrace/v1/tensor.proto\"U\n\x06Spaces\x12\'\n\x0bobservation\x18\x01 \x01(\x0b\x32\x12.headrace.v1.Space\x12\"\n\x06\x61\x63tion\x18\x02 \x01(\x0b\x32\x12.headrace.v1.Space\"\x8b\x02\n\x05Space\x12\x1f\n\x03\x62ox\x18\x01 \x01(\x0b\x32\x10.headrace.v1.BoxH\x00\x12)\n\x08\x64iscrete\x18\x02 \x01(\x0b\x32\x15.headrace.v1.DiscreteH\x00\x12\x34\n\x0emulti_discrete\x18\x03 \x01(\x0b\x32\x1a.headrace.v1.MultiDiscreteH\x00\x12\x30\n\x0cmulti_binary\x18\x04 \x01(\x0b\x32\x18.headrace.v1.MultiBinaryH\x00\x12!\n\x04\x64ict\x18\x05 \x01(\x0b\x32\x11.headrace.v1.DictH\x00\x12#\n\x05tuple\x18\x06 \x01(\x0b\x32\x12.headrace.v1.TupleH\x00\x42\x06\n\x04kind\"Y\n\x03\x42ox\x12\r\n\x05shape\x18\x01 \x03(\r\x12 \n\x03low\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor\x12!\n\x04high\x18\x03 \x01(\x0b\x32\x13.headrace.v1.Tensor\"$\n\x08\x44iscrete\x12\t\n\x01n\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\x05\"S\n\rMultiDiscrete\x12\x1e\n\x01n\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Tensor\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor\"\x1c\n\x0bMultiBinary\x12\r\n\x05shape\x18\x01 \x03(\r\"x\n\x04\x44ict\x12-\n\x06spaces\x18\x01 \x03(\x0b\x32\x1d.headrace.v1.Dict.SpacesEntry\x1a\x41\n\x0bSpacesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.headrace.v1.Space:\x02\x38\x01\"+\n\x05Tuple\x12\"\n\x06spaces\x18\x01 \x03(\x0b\x32\x12.headrace.v1.Spaceb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17headrace/v1/space.proto\x12\x0bheadrace.v1\x1a\x18headrace/v1/tensor.proto\"U\n\x06Spaces\x12\'\n\x0bobservation\x18\x01 \x01(\x0b\x32\x12.headrace.v1.Space\x12\"\n\x06\x61\x63tion\x18\x02 \x01(\x0b\x32\x12.headrace.v1.Space\"\x8b\x02\n\x05Space\x12\x1f\n\x03\x62ox\x18\x01 \x01(\x0b\x32\x10.headrace.v1.BoxH\x00\x12)\n\x08\x64iscrete\x18\x02 \x01(\x0b\x32\x15.headrace.v1.DiscreteH\x00\x12\x34\n\x0emulti_discrete\x18\x03 \x01(\x0b\x32\x1a.headrace.v1.MultiDiscreteH\x00\x12\x30\n\x0cmulti_binary\x18\x04 \x01(\x0b\x32\x18.headrace.v1.MultiBinaryH\x00\x12!\n\x04\x64ict\x18\x05 \x01(\x0b\x32\x11.headrace.v1.DictH\x00\x12#\n\x05tuple\x18\x06 \x01(\x0b\x32\x12.headrace.v1.TupleH\x00\x42\x06\n\x04kind\"m\n\x03\x42ox\x12\r\n\x05shape\x18\x01 \x03(\r\x12 \n\x03low\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor\x12!\n\x04high\x18\x03 \x01(\x0b\x32\x13.headrace.v1.Tensor\x12\x12\n\nprivileged\x18\x04 \x01(\x08\"$\n\x08\x44iscrete\x12\t\n\x01n\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\x05\"S\n\rMultiDiscrete\x12\x1e\n\x01n\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Tensor\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor\"\x1c\n\x0bMultiBinary\x12\r\n\x05shape\x18\x01 \x03(\r\"x\n\x04\x44ict\x12-\n\x06spaces\x18\x01 \x03(\x0b\x32\x1d.headrace.v1.Dict.SpacesEntry\x1a\x41\n\x0bSpacesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.headrace.v1.Space:\x02\x38\x01\"+\n\x05Tuple\x12\"\n\x06spaces\x18\x01 \x03(\x0b\x32\x12.headrace.v1.Spaceb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,17 +39,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SPACE']._serialized_start=154
   _globals['_SPACE']._serialized_end=421
   _globals['_BOX']._serialized_start=423
-  _globals['_BOX']._serialized_end=512
-  _globals['_DISCRETE']._serialized_start=514
-  _globals['_DISCRETE']._serialized_end=550
-  _globals['_MULTIDISCRETE']._serialized_start=552
-  _globals['_MULTIDISCRETE']._serialized_end=635
-  _globals['_MULTIBINARY']._serialized_start=637
-  _globals['_MULTIBINARY']._serialized_end=665
-  _globals['_DICT']._serialized_start=667
-  _globals['_DICT']._serialized_end=787
-  _globals['_DICT_SPACESENTRY']._serialized_start=722
-  _globals['_DICT_SPACESENTRY']._serialized_end=787
-  _globals['_TUPLE']._serialized_start=789
-  _globals['_TUPLE']._serialized_end=832
+  _globals['_BOX']._serialized_end=532
+  _globals['_DISCRETE']._serialized_start=534
+  _globals['_DISCRETE']._serialized_end=570
+  _globals['_MULTIDISCRETE']._serialized_start=572
+  _globals['_MULTIDISCRETE']._serialized_end=655
+  _globals['_MULTIBINARY']._serialized_start=657
+  _globals['_MULTIBINARY']._serialized_end=685
+  _globals['_DICT']._serialized_start=687
+  _globals['_DICT']._serialized_end=807
+  _globals['_DICT_SPACESENTRY']._serialized_start=742
+  _globals['_DICT_SPACESENTRY']._serialized_end=807
+  _globals['_TUPLE']._serialized_start=809
+  _globals['_TUPLE']._serialized_end=852
 # @@protoc_insertion_point(module_scope)

@@ -90,6 +90,9 @@ class Box(google.protobuf.message.Message):
     SHAPE_FIELD_NUMBER: builtins.int
     LOW_FIELD_NUMBER: builtins.int
     HIGH_FIELD_NUMBER: builtins.int
+    PRIVILEGED_FIELD_NUMBER: builtins.int
+    privileged: builtins.bool
+    """A part of the observation that critics see, and the policy does not."""
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -104,9 +107,10 @@ class Box(google.protobuf.message.Message):
         shape: collections.abc.Iterable[builtins.int] | None = ...,
         low: headrace.v1.tensor_pb2.Tensor | None = ...,
         high: headrace.v1.tensor_pb2.Tensor | None = ...,
+        privileged: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["high", b"high", "low", b"low"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["high", b"high", "low", b"low", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["high", b"high", "low", b"low", "privileged", b"privileged", "shape", b"shape"]) -> None: ...
 
 global___Box = Box
 
