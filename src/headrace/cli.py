@@ -7,7 +7,8 @@ import json
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
 from functools import partial
 from typing import Any, NoReturn
 
@@ -20,6 +21,7 @@ _ADDRESSES = {
     "learner": "127.0.0.1:7703",
 }
 _CALLS = {"gateway": ["buffer", "collector"], "collector": ["buffer", "learner"], "buffer": [], "learner": ["buffer"]}
+_ENV_KWARGS = "--env.kwargs."
 _SERVICE_HELP = {
     "gateway": "hosts environments, and admits outside ones (with HEADRACE_TOKEN, if set)",
     "collector": "runs inference, and turns steps into items",
@@ -79,20 +81,26 @@ def _parser() -> _Parser:
             )
 
     score = commands.add_parser("eval", help="score a run's policy")
+    score.usage = "%(prog)s RUN [options] [--env.kwargs.NAME VALUE ...]"
+    score.epilog = "--env.kwargs.NAME VALUE gives the environment an argument, on top of the run's own."
     score.add_argument("run_dir", metavar="RUN", help="the run's directory")
     score.add_argument("--episodes", type=int, metavar="N", help="how many to play (20, or up to 200 for an agent)")
     score.add_argument("--seed", type=int, default=0, metavar="S", help="seeds the episodes (%(default)s)")
     score.add_argument("--best", action="store_true", help="use the best checkpoint, and not the latest")
     score.add_argument("--env.id", dest="env_id", metavar="ID", help="another environment with the same spaces")
+    score.add_argument("--backend", metavar="NAME", help="a robot task's physics: mujoco or motrix")
+    score.add_argument("--video", action="store_true", help="film the first episode, as RUN/eval.mp4")
     score.add_argument("--tasks", metavar="SOURCE", help="an agent's tasks, in place of its held-out ones")
     score.add_argument("--base", action="store_true", help="score the model that an agent's run started from")
     score.add_argument("--json", action="store_true", help="print one JSON object")
-    score.set_defaults(run=_eval)
+    score.set_defaults(run=_eval, takes_env_kwargs=True)
 
-    export = commands.add_parser("export", help="write an agent's model as a folder that transformers loads")
+    export = commands.add_parser("export", help="write a policy as ONNX, or an agent's model for transformers")
     export.add_argument("run_dir", metavar="RUN", help="the run's directory; the model goes in RUN/export")
     export.add_argument("--best", action="store_true", help="use the best checkpoint, and not the latest")
-    export.add_argument("--dtype", default="float32", help="float32, or bfloat16, which rounds small changes away")
+    export.add_argument(
+        "--dtype", default="float32", help="an agent's: float32, or bfloat16, which rounds small changes away"
+    )
     export.set_defaults(run=_export)
     return parser
 
@@ -141,13 +149,29 @@ def _serve(options: argparse.Namespace, rest: list[str], launched: float) -> int
 
 def _eval(options: argparse.Namespace, rest: list[str], launched: float) -> int:
     with needs_extra("all"):
-        from headrace import compilation
+        from headrace import compilation, flags
         from headrace.evaluation import evaluate
+    for word in rest:
+        if word.startswith("--") and not word.startswith(_ENV_KWARGS):
+            raise InputError(f"unknown argument {word!r}")
+    env_kwargs = {key.split(".", 2)[2]: value for key, value in flags.parse(rest).items()}
     compilation.use_persistent_cache()
-    choices = {name: getattr(options, name) for name in ("episodes", "seed", "best", "env_id", "tasks", "base")}
-    scores = evaluate(options.run_dir, **choices)
-    print(json.dumps(scores) if options.json else "\n".join(f"{name}: {value:g}" for name, value in scores.items()))
+    if options.video:  # a viewer that found no OpenGL raises again as it is freed, which would bury our one line
+        sys.unraisablehook = lambda _: None
+    names = "episodes", "seed", "best", "env_id", "backend", "video", "tasks", "base"
+    with redirect_stdout(sys.stderr):  # what an environment prints, as pygame does, must not spoil the JSON
+        scores = evaluate(options.run_dir, env_kwargs=env_kwargs, **{name: getattr(options, name) for name in names})
+    print(json.dumps(scores) if options.json else "\n".join(_lines(scores)))
     return 0
+
+
+def _lines(scores: dict[str, Any]) -> Iterator[str]:
+    for name, value in scores.items():
+        if isinstance(value, dict):
+            yield f"{name}:"
+            yield from (f"  {line}" for line in _lines(value))
+        else:
+            yield f"{name}: {value if isinstance(value, str) else format(value, 'g')}"
 
 
 def _export(options: argparse.Namespace, rest: list[str], launched: float) -> int:
@@ -164,7 +188,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         options, rest = _parser().parse_known_args(arguments)
         serving = hasattr(options, "service")
-        if rest and not hasattr(options, "takes_config"):
+        if rest and not (hasattr(options, "takes_config") or hasattr(options, "takes_env_kwargs")):
             raise InputError(f"unknown argument {rest[0]!r}")
         status = options.run(options, rest, launched)
     except HeadraceError as error:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from headrace import algorithms, checkpoints, trees
@@ -13,19 +14,24 @@ from headrace.envs.gymnasium_slots import stack
 from headrace.errors import InputError
 from headrace.models.actions import GREEDY
 from headrace.run_dir import RunDir
+from headrace.spaces import Spaces
 
 
 class Policy:
     """Maps a raw observation to an action in the environment's own units. The normaliser is inside."""
 
-    def __init__(self, config: Config, checkpoint: Path, seed: int | None = None) -> None:
-        notes = checkpoints.load_notes(checkpoint)
-        assert notes.spaces
-        self.config, self.spaces, self.updates = config, notes.spaces, int(notes.progress["updates"])
+    def __init__(self, config: Config, spaces: Spaces, weights: Arrays, updates: int, seed: int | None = None) -> None:
+        self.config, self.spaces, self.updates = config, spaces, updates
         self._actor = actor = algorithms.build(config, self.spaces).actor
-        self._weights = jax.device_put(trees.refill(actor.shapes(), checkpoints.load_weights(checkpoint)))
+        self.weights = jax.device_put(trees.refill(actor.shapes(), weights))
         self._random = np.random.default_rng(seed)
         self._act = jax.jit(actor.act)
+
+    @classmethod
+    def load(cls, config: Config, checkpoint: Path, seed: int | None = None) -> "Policy":
+        notes = checkpoints.load_notes(checkpoint)
+        assert notes.spaces
+        return cls(config, notes.spaces, checkpoints.load_weights(checkpoint), int(notes.progress["updates"]), seed)
 
     def __call__(self, observation: Any, sample: bool = False) -> Any:
         """The most likely action for one observation, or with `sample` a random one, as in training."""
@@ -35,8 +41,14 @@ class Policy:
         """The same for a batch, as flat dicts of arrays: {"obs": [N, ...]} to {"action": [N, ...]}."""
         shape = len(next(iter(observations.values()))), self._actor.noise_width
         noise = self._random.uniform(2**-24, 1 - 2**-24, shape) if sample else np.full(shape, GREEDY)
-        samples, _ = self._act(self._weights, observations, noise.astype(np.float32))
+        samples, _ = self._act(self.weights, observations, noise.astype(np.float32))
         return self._actor.actions.to_env(np.asarray(samples))
+
+    def traceable(self, observations: Arrays) -> Arrays:
+        """`act` without `sample`, all in JAX."""
+        noise = np.full((len(next(iter(observations.values()))), self._actor.noise_width), GREEDY, np.float32)
+        samples, _ = self._act(self.weights, observations, noise)
+        return self._actor.actions.to_env(samples, jnp)
 
 
 def load_policy(run: str | Path, *, best: bool = False, seed: int | None = None) -> Policy:
@@ -47,4 +59,4 @@ def load_policy(run: str | Path, *, best: bool = False, seed: int | None = None)
     run_dir, checkpoint = RunDir.checkpoint_of(run, best)
     if not isinstance(config := run_dir.config(), Config):
         raise InputError("the run trains a language model: export it, and load that folder")
-    return Policy(config, checkpoint, seed)
+    return Policy.load(config, checkpoint, seed)

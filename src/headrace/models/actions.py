@@ -5,6 +5,7 @@ discrete element as the index of its choice.
 """
 
 import math
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -77,8 +78,8 @@ class Actions:
             total -= (jnp.exp(log_probs) * log_probs).sum((1, 2))
         return total
 
-    def to_env(self, samples: Array) -> Arrays:
-        """Samples [N, A] in the environment's own units, and within its bounds."""
+    def to_env(self, samples: Array, xp: ModuleType = np) -> Arrays:
+        """Samples [N, A] in the environment's own units, and within its bounds. An export traces this with `jnp`."""
         actions, start = {}, 0
         for key, leaf in self._leaves.items():
             columns = slice(start, start := start + leaf.low.size)
@@ -86,7 +87,7 @@ class Actions:
                 values = samples[:, columns].astype(np.int32) + leaf.low.ravel()
             else:
                 values = samples[:, columns] * self._scale[columns] + self._centre[columns]
-                np.minimum(np.maximum(values, self._low[columns], out=values), self._high[columns], out=values)
+                values = xp.minimum(xp.maximum(values, self._low[columns]), self._high[columns])
                 if leaf.whole:
                     values = values.round().astype(leaf.dtype)
             actions[key] = values.reshape(-1, *leaf.shape)

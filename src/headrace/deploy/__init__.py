@@ -1,0 +1,1 @@
+"""A control policy as an ONNX model, with a manifest."""
