@@ -11,7 +11,7 @@ from headrace.spaces import Spaces
 from headrace.step import Endings, Step
 
 SPACES = Spaces(gym.Box(-np.inf, np.inf, (2,)), gym.Discrete(2))
-# For each step and slot: 0 goes on, 1 is cut short, 2 terminates.
+# For each step and slot: 0 goes on, 1 is cut short, 2 terminates, and where a test draws it, 3 diverges.
 FATES = hnp.arrays(np.int8, hnp.array_shapes(min_dims=2, max_dims=2, max_side=6), elements=st.integers(0, 2))
 
 
@@ -24,7 +24,9 @@ def steps(fates):
     slots = range(fates.shape[1])
     for time, fate in enumerate(fates, 1):
         ended = np.flatnonzero(fate)
-        endings = Endings(ended, fate[ended] == 2, seen(-time, ended)) if ended.size else None
+        endings = (
+            Endings(ended, fate[ended] == 2, seen(-time, ended), diverged=fate[ended] == 3) if ended.size else None
+        )
         step = Step(seen(time, slots), np.full(len(slots), time, np.float32), endings)
         yield Step.from_proto(step.to_request().step, SPACES, len(slots))
 
@@ -46,6 +48,29 @@ def test_a_batch_holds_each_transition_however_its_block_is_split(fates, data):
         assert row["next_obs"].tolist() == [-(time + 1) if fate else time + 1, slot]
         assert (row["ended"], row["terminated"]) == (fate > 0, fate == 2)
         assert (row["sample"][0], row["reward"], row["version"]) == (time, time + 1, 5 + time)
+
+
+@given(hnp.arrays(np.int8, hnp.array_shapes(min_dims=2, max_dims=2, max_side=6), elements=st.integers(0, 3)))
+def test_a_step_that_diverged_is_in_no_batch_and_every_other_one_is(fates):
+    length, width = fates.shape
+    recorder = segment.Recorder(seen(0, range(width)), first_slot=0)
+    for time, step in enumerate(steps(fates)):
+        recorder.add(seen(time, range(width))["obs"], np.full(width, time, np.float32), time, step)
+    assert recorder.usable == (fates < 3).any()
+    if not recorder.usable:
+        return
+    batch = segment.read_batch([(recorder.block(), 0, width)])
+    for place in np.ndindex(width, length):
+        row = {key: array[place] for key, array in batch.items() if key != "slot"}
+        time, slot = map(int, row["obs"])
+        fate = fates[time, slot]
+        assert fate < 3
+        assert (slot, time) == place or fates[place[::-1]] == 3
+        assert row["next_obs"].tolist() == [-(time + 1) if fate else time + 1, slot]
+        assert row["sample"].tolist() == [time, slot]
+        assert (row["reward"], row["log_prob"], row["version"], row["terminated"]) == (time + 1, time, time, fate == 2)
+        if place[1] + 1 < length:  # a trace runs on only into the step that truly came next
+            assert row["ended"] == (fate > 0 or 3 in fates[place[1] : place[1] + 2, place[0]])
 
 
 @given(FATES)

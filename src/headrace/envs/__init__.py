@@ -51,6 +51,8 @@ def make(env_id: str, kwargs: Mapping[str, Any], max_episode_steps: int | None =
             _keep_mujoco_from_littering(env_id)
             return gym.make(env_id, max_episode_steps, disable_env_checker=True, **kwargs)
         env = factory(**kwargs)
+    except InputError as error:
+        raise InputError(f"{env_id}: {error}") from None
     except Exception as error:
         raise InputError(f"env.id: cannot make {env_id!r}: {one_line(error)}") from error
     if not isinstance(env, gym.Env):

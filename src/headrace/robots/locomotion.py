@@ -1,8 +1,9 @@
 """Legged robots that follow velocity commands, on flat or rough ground."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
+from pydantic import AfterValidator
 
 from headrace.codec import Array, Arrays
 from headrace.config import Float, key
@@ -16,11 +17,20 @@ MAX_VELOCITY_ERROR, MAX_YAW_RATE_ERROR = 0.2, 0.3
 _TOUCHING = 0.01  # m: a foot that is nearer to the ground than this counts as on it
 
 
+def _ordered(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] > ends[1]:
+        raise ValueError("a range's lower end comes first")
+    return ends
+
+
+Range = Annotated[tuple[Float, Float], AfterValidator(_ordered)]
+
+
 class LocomotionSettings(Settings):
     feet: tuple[str, ...] = key((), "Their bodies. Empty: those that reach the floor in the home pose.")
-    forward: tuple[Float, Float] = key((-0.6, 1.0), "The range of commands along x, in m/s.")
-    sideways: tuple[Float, Float] = key((-0.4, 0.4), "Along y, in m/s.")
-    turning: tuple[Float, Float] = key((-0.8, 0.8), "About z, in rad/s.")
+    forward: Range = key((-0.6, 1.0), "The range of commands along x, in m/s.")
+    sideways: Range = key((-0.4, 0.4), "Along y, in m/s.")
+    turning: Range = key((-0.8, 0.8), "About z, in rad/s.")
     command_seconds: Float = key(10.0, "Between new commands.", gt=0)
     gait_hz: Float = key(2.0, "Steps that each foot takes in a second.", gt=0)
     swing_height: Float = key(0.08, "How high a foot should lift, in m.", gt=0)

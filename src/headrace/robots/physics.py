@@ -25,7 +25,7 @@ class Physics(Protocol):
     """Those that `set_parameters` takes."""
 
     def step(self, targets: Array) -> Array:
-        """Runs one control step with the servos' targets [N, joints]. Returns which simulations it knows to have broken.
+        """Runs one control step with the servos' targets [N, joints]. Returns which simulations it saw break.
 
         One that breaks must not disturb the others, and `set_state` must mend it.
         """

@@ -54,7 +54,7 @@ def draw_parameters(settings: Settings, scene: Scene, draws: Draws, slots: Array
     widths, model, values = settings.randomise, scene.model, {}
 
     def scaled(nominal: Array, share: float) -> Array:
-        return nominal * (1 + draws.within(slots, share, len(nominal)))
+        return nominal * draws.uniform(slots, 1 - share, 1 + share, len(nominal))
 
     if widths.link_masses or widths.base_mass:
         values["mass"] = scaled(model.body_mass, widths.link_masses)

@@ -14,7 +14,7 @@ def _cross(a: Array, b: Array) -> Array:
 
 
 def inverse(q: Array) -> Array:
-    return q * np.array([1.0, -1.0, -1.0, -1.0])
+    return np.concatenate([q[..., :1], -q[..., 1:]], axis=-1)
 
 
 def rotate(q: Array, v: Array) -> Array:

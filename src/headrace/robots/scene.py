@@ -34,7 +34,7 @@ class Scene:
     """
 
     def __init__(self, settings: Settings, floating: bool, furnish: Callable[[Any], None]) -> None:
-        """If `floating`, a robot that is fixed to the world is set free. `furnish` adds its surroundings to the spec."""
+        """If `floating`, a fixed robot is set free. `furnish` adds its surroundings to `spec`."""
         self.substeps, self._path = settings.substeps, settings.model
         self.spec = spec = _load(settings.model)
         if floating:

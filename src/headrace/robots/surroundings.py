@@ -38,7 +38,7 @@ class Camera:
     def __init__(self, scene: Scene) -> None:
         look = scene.model.vis
         look.global_.offwidth, look.global_.offheight = _WIDTH, _HEIGHT
-        look.headlight.ambient, look.quality.shadowsize, look.quality.offsamples = [0.25] * 3, 1024, 0
+        look.headlight.ambient, look.quality.shadowsize, look.quality.offsamples = [0.25] * 3, 0, 0
         self._scene, self._renderer = scene, mujoco.Renderer(scene.model, _HEIGHT, _WIDTH)
         self._data, self._view = scene.posed(scene.home), mujoco.MjvCamera()
         parts = scene.model.body_rootid[scene.model.geom_bodyid] == scene.base

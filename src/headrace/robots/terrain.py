@@ -39,7 +39,8 @@ class Terrain:
 
     def middles(self, levels: Array) -> Array:
         """[n, 2]."""
-        return np.stack([levels * _TILE, np.zeros(len(levels))], axis=1) + (_TILE - _CELL) / 2
+        middles: Array = np.outer(levels, [_TILE, 0]) + (_TILE - _CELL) / 2
+        return middles
 
     def height(self, places: Array) -> Array:
         """Under `places` [..., 2], on the same triangles as MuJoCo's."""

@@ -133,7 +133,7 @@ class HumanoidTrack(FloatingTask):
 
     @observation(noise=0.05)
     def clip_turn(self) -> Array:
-        """From the base's orientation to clip.base_orientation[frame] (wxyz), as a rotation vector in the base's frame."""
+        """The turn from the base to clip.base_orientation[frame] (wxyz), as a rotation vector in the base's frame."""
         return rotations.unrotate(self._own.orientations[:, 0], self._base_turn)
 
     @privileged
