@@ -43,26 +43,27 @@ class Share:
     evaluation: bool = False
 
 
-def measure(slot: Slots, batched: bool) -> Cost:
-    """Times a few steps of a batch of one, with actions from the middle of their range."""
+def measure(slots: Slots, count: int, batched: bool) -> Cost:
+    """Times a few steps of a batch of `count`, with actions from the middle of their range."""
     with np.errstate(invalid="ignore"):
         middles = {
             key: np.nan_to_num(leaf.low / 2 + leaf.high / 2, posinf=0, neginf=0)
-            for key, leaf in slot.spaces.action.items()
+            for key, leaf in slots.spaces.action.items()
         }
     actions = {
-        key: middles[key].clip(leaf.low, leaf.high).astype(leaf.dtype)[None] for key, leaf in slot.spaces.action.items()
+        key: middles[key].clip(leaf.low, leaf.high).astype(leaf.dtype)[None].repeat(count, 0)
+        for key, leaf in slots.spaces.action.items()
     }
-    slot.reset([0])
+    slots.reset(range(count))
     cpu: list[float] = []
     idle: list[float] = []
     while len(cpu) < _TRIAL_STEPS and sum(cpu) + sum(idle) < _TRIAL_SECONDS:
         wall, used = time.perf_counter(), time.thread_time()
-        slot.step(actions)
+        slots.step(actions)
         cpu.append(time.thread_time() - used)
         idle.append(time.perf_counter() - wall - cpu[-1])
     # The median, because other processes that are starting up now interrupt some of the steps.
-    return Cost(fmean(cpu), median(idle), batched, slot.spaces.observation_bytes)
+    return Cost(fmean(cpu) / count, median(idle) / count, batched, slots.spaces.observation_bytes)
 
 
 def plan(config: Config, cost: Cost, first_slot: int, cores: int) -> tuple[list[Share], bool]:

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from headrace.services.env_gateway.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
+_TRIAL_SLOTS = 64
 
 
 class Gateway(play_pb2_grpc.PlayServiceServicer):
@@ -98,9 +99,16 @@ class Gateway(play_pb2_grpc.PlayServiceServicer):
             self.playing.set(False)
 
     def _try_out(self, config: Config) -> tuple[Spaces, layout.Cost]:
-        make = partial(envs.slots, envs.factory_of(config.env), 1)
-        with closing(self._watchdog.guard(make, 1, config.env.step_timeout)) as slot:
-            return slot.spaces, layout.measure(slot, batched=not isinstance(slot.slots, GymnasiumSlots))
+        def make() -> envs.Slots:
+            nonlocal count
+            env = envs.factory_of(config.env)()
+            # A task's work in Python is for the whole batch, so one slot alone would seem ten times as dear.
+            count = _TRIAL_SLOTS if isinstance(env, envs.Batchable) else 1
+            return envs.slots(lambda: env, count)
+
+        count = 1
+        with closing(self._watchdog.guard(make, 1, config.env.step_timeout)) as trial:
+            return trial.spaces, layout.measure(trial, count, batched=not isinstance(trial.slots, GymnasiumSlots))
 
     async def _join(self, config: Config, spaces: Spaces, slots: int) -> int:
         """Checks the spaces against the run's, and returns the number of the first of the new slots."""
