@@ -41,5 +41,5 @@ def test_cheap_environments_stay_together_heavy_ones_spread_and_slow_ones_go_alo
 @pytest.mark.parametrize("name", ["Copy", "Aim"])
 def test_a_trial_takes_valid_actions_and_sees_waiting(name):
     slot = envs.slots(lambda: envs.make(f"toy_envs:{name}", {"sleep": 0.02} if name == "Aim" else {}), 1)
-    cost = measure(slot, batched=False)
+    cost = measure(slot, 1, batched=False)
     assert cost.waits if name == "Aim" else cost.cpu > 0
