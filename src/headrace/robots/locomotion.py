@@ -151,6 +151,10 @@ class Locomotion(FloatingTask):
     def track_yaw_rate(self) -> Array:
         return near(self._yaw_rate_error, 0.5)
 
+    @reward(-100.0)
+    def fall(self) -> Array:
+        return self.failed()
+
     @reward(-1.0)
     def vertical_velocity(self) -> Array:
         return squares(self.base_velocity()[:, 2])
