@@ -49,9 +49,11 @@ constraints: setup
 	$(INSTALL) --group dev
 	touch $@
 
-# The tests check the decoder against `transformers`. pip, unlike uv, takes a CPU build that is already at hand.
+# The tests check the decoder against `transformers`, and our server against openpi's client, without its pin of NumPy.
+# pip, unlike uv, takes a CPU build that is already at hand.
 .venv/.oracles: .venv/.developing
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch==2.13.0
+	$(INSTALL) --no-deps openpi-client==0.1.2
 	touch $@
 
 # Without its pin of absl-py, which it works without, and which the tests' other libraries refuse.

@@ -3,6 +3,7 @@
 --
 -- An item is leased, then queued, then in an update, then trained; until its update it may be dropped.
 -- In a run with a replay none is stale, and the latest that were trained stay in the stream.
+-- In a run that keeps all, each is deposited with no lease, and none is ever dropped.
 
 local FORMAT = '1'
 local LEASE_MS = 6000
@@ -23,6 +24,7 @@ local ITEMS = prefix .. 'items'          -- stream: the blocks
 local ENTRIES = prefix .. 'entries'      -- hash: entry id -> {items, taken, settled, stream}
 local QUEUE = prefix .. 'queue'          -- sorted set: entry id by version, while it has items to take
 local RETAINED = prefix .. 'retained'    -- list: {entry id, items} of the replay, oldest first
+local DEPOSITED = prefix .. 'deposited'  -- set: the key of every item that was deposited
 local BATCHES = prefix .. 'batches'      -- hash: version -> the portions taken for its update
 local EPISODES = prefix .. 'episodes'    -- list: those put since the last commit
 local REPORTED = prefix .. 'reported'    -- list: those of the last commit, in case it is repeated
@@ -33,7 +35,7 @@ local BY_VERSION = {leased = prefix .. 'leased', queued = prefix .. 'queued'} --
 local call = redis.call
 local run = {}
 local TOTALS = {'produced', 'trained', 'leased', 'queued', 'in_update'}
-local NUMBERS = {'epoch', 'version', 'next_take', 'batch', 'staleness', 'drop_share', 'ended', 'grants', 'replay', 'retained', unpack(TOTALS)}
+local NUMBERS = {'epoch', 'version', 'next_take', 'batch', 'staleness', 'drop_share', 'ended', 'grants', 'replay', 'retained', 'keep_all', unpack(TOTALS)}
 for i, value in ipairs(call('HMGET', RUN, unpack(NUMBERS))) do
   run[NUMBERS[i]] = tonumber(value) or 0
 end
@@ -203,11 +205,18 @@ local function doomed(version)
   return now_lost, lost_anyway
 end
 
+-- Deposits all have one version in the queue, so they are taken in the order of their ids.
+local function queue_deposit(id)
+  call('HSET', ENTRIES, id, cjson.encode({items = 1, taken = 0, settled = 0}))
+  call('ZADD', QUEUE, 0, id)
+  hold('queued', 0, 1)
+end
+
 -- Operations --------------------------------------------------------------------------------------
 
 local operations = {}
 
-function operations.register(id, config, batch, staleness, drop_share, spaces, checkpoint, replay)
+function operations.register(id, config, batch, staleness, drop_share, spaces, checkpoint, replay, keep_all)
   local held = call('HMGET', RUN, 'id', 'format')
   if held[1] and held[1] ~= id then
     refuse('ALREADY_EXISTS', 'this Redis holds another run under the same namespace: give the buffers a new --namespace')
@@ -225,7 +234,11 @@ function operations.register(id, config, batch, staleness, drop_share, spaces, c
     call('HSET', DROPPED, reason, math.max(items, dropped(reason)))
   end
   set('replay', tonumber(replay) or 0)
-  if run.replay > 0 then -- every stored item goes back into the replay, so none is rolled back or dropped
+  set('keep_all', tonumber(keep_all) or 0)
+  local deposits = run.keep_all > 0 and call('HKEYS', ENTRIES) or {}
+  if run.keep_all > 0 then -- the learner's archive has all that was trained, so none is rolled back
+    set('trained', math.max(run.trained, checkpoint.trained))
+  elseif run.replay > 0 then -- every stored item goes back into the replay, so none is rolled back or dropped
     local entries = call('HGETALL', ENTRIES)
     for i = 1, #entries, 2 do
       call('XACK', ITEMS, GROUP, entries[i])
@@ -239,7 +252,7 @@ function operations.register(id, config, batch, staleness, drop_share, spaces, c
     set('trained', checkpoint.trained)
     call('DEL', ITEMS)
   end
-  local settled = run.trained
+  local settled = run.trained + #deposits
   for _, items in ipairs(call('HVALS', DROPPED)) do
     settled = settled + items
   end
@@ -263,6 +276,9 @@ function operations.register(id, config, batch, staleness, drop_share, spaces, c
   }
   for field, value in pairs(fresh) do
     set(field, value)
+  end
+  for _, id in ipairs(deposits) do
+    queue_deposit(id)
   end
   call('PUBLISH', EVENTS, 'all')
   return {run.epoch, run.version}
@@ -355,6 +371,19 @@ function operations.put(ticket, producer, sequence, version, block, episodes, co
   return stored
 end
 
+function operations.deposit(key, block)
+  if run.keep_all == 0 then
+    refuse('UNAVAILABLE', 'no learner has registered a run that takes deposits')
+  elseif call('SISMEMBER', DEPOSITED, key) == 0 then
+    if run.ended > 0 then refuse('FAILED_PRECONDITION', 'the run has ended') end
+    queue_deposit(call('XADD', ITEMS, '*', 'block', block))
+    call('SADD', DEPOSITED, key)
+    add('produced', 1)
+    call('PUBLISH', EVENTS, 'items')
+  end
+  return run.version + run.queued + run.in_update
+end
+
 function operations.take(epoch, version)
   fence(epoch)
   local taken = call('HGET', BATCHES, version)
@@ -366,9 +395,10 @@ function operations.take(epoch, version)
   if run.queued < run.batch then return false end
 
   -- Dropping favours fast environments, so beyond a set share we wait, if waiting would save anything.
+  local may_drop = run.replay == 0 and run.keep_all == 0
   local now_lost, lost_anyway = doomed(version)
   local candidates = run.trained + run.leased + run.queued + run.in_update + dropped('stale')
-  if run.replay == 0 and now_lost > lost_anyway and dropped('stale') + now_lost > run.drop_share * candidates then
+  if may_drop and now_lost > lost_anyway and dropped('stale') + now_lost > run.drop_share * candidates then
     return false
   end
 
@@ -391,7 +421,7 @@ function operations.take(epoch, version)
   add('in_update', run.batch)
   add('next_take', 1)
   -- This leaves nothing that is too old for the next update, and no later lease can be either.
-  if run.replay == 0 then
+  if may_drop then
     drop_through(version - run.staleness)
   end
   grant()
@@ -400,9 +430,16 @@ end
 
 function operations.read_replay(epoch, start)
   fence(epoch)
-  local blocks, bytes = {}, 0
+  local blocks, bytes, ids = {}, 0, {}
+  if run.keep_all > 0 then
+    local all = call('HKEYS', ENTRIES)
+    table.sort(all)
+    ids = {unpack(all, start + 1, math.min(#all, start + READ_BLOCKS))}
+  end
   for i, kept in ipairs(call('LRANGE', RETAINED, start, start + READ_BLOCKS - 1)) do
-    local id = cjson.decode(kept)[1]
+    ids[i] = cjson.decode(kept)[1]
+  end
+  for i, id in ipairs(ids) do
     blocks[i] = call('XRANGE', ITEMS, id, id)[1][2][2]
     bytes = bytes + #blocks[i]
     if bytes >= READ_BYTES then break end

@@ -44,8 +44,11 @@ class Buffer(buffer_pb2_grpc.BufferServiceServicer):
             checkpoint["version"] = request.version
         limits = request.batch_items, request.max_staleness, request.max_drop_share
         spaces = request.spaces.SerializeToString()
+        if request.keep_all:
+            await self._store.require_durable()
+        kept = request.replay_items, int(request.keep_all)
         epoch, version = await self._store.apply(
-            "register", request.run_id, request.config, *limits, spaces, json.dumps(checkpoint), request.replay_items
+            "register", request.run_id, request.config, *limits, spaces, json.dumps(checkpoint), *kept
         )
         return pb.RegisterResponse(epoch=epoch, version=version)
 
@@ -91,6 +94,10 @@ class Buffer(buffer_pb2_grpc.BufferServiceServicer):
         items = request.version, request.block, *_report(request)
         stored = await self._store.apply("put", _name(ticket), ticket.producer, ticket.sequence, *items)
         return pb.PutResponse(stored=bool(stored))
+
+    @_unary
+    async def Deposit(self, request: pb.DepositRequest) -> pb.DepositResponse:
+        return pb.DepositResponse(version=await self._store.apply("deposit", request.key, request.block))
 
     @_unary
     async def Take(self, request: pb.TakeRequest) -> pb.TakeResponse:
@@ -155,7 +162,7 @@ async def serve(draining: asyncio.Event, *, listen: str, redis_url: str, namespa
         await store.maintain()
 
     try:
-        async with serving.listening(listen, pb.DESCRIPTOR.services_by_name["BufferService"], add):
+        async with serving.listening(listen, {"BufferService": add}):
             await first(work(), draining.wait())
     finally:
         await store.close()

@@ -101,6 +101,11 @@ class Store:
         if int(version.partition(".")[0]) < 7:
             raise InputError(f"Redis {version} is too old: Headrace needs Redis or Valkey 7 or later")
 
+    async def require_durable(self) -> None:
+        with self._statuses():
+            if not (await self._redis.info("persistence"))["aof_enabled"]:
+                raise InputError("a real-time run needs a Redis with `appendonly yes` and `appendfsync always`")
+
     async def maintain(self) -> None:
         await together(self._relay_events(), self._expire_leases())
 

@@ -13,15 +13,18 @@ from headrace import compilation, rpc, serving
 from headrace.agent_config import AgentConfig
 from headrace.chat_wire import ChatRemote
 from headrace.configure import RunConfig
-from headrace.play import Left, Remote
+from headrace.errors import InputError
+from headrace.play import REAL_TIME_RULE, Left, Remote
+from headrace.realtime_config import RealtimeConfig
 from headrace.run_feed import RunFeed
 from headrace.services.collector import weights
 from headrace.services.collector.leases import Leases
+from headrace.services.collector.robot_service import RobotService
 from headrace.services.collector.sessions import Segments
 from headrace.services.collector.term import Dismissed, Workload
 from headrace.serving import Context, until_draining
 from headrace.v1 import play_pb2 as pb
-from headrace.v1 import play_pb2_grpc
+from headrace.v1 import play_pb2_grpc, robot_pb2_grpc
 from headrace.v1.buffer_pb2_grpc import BufferServiceStub
 from headrace.v1.learner_pb2_grpc import LearnerServiceStub
 from headrace.waiting import Latest, first, together
@@ -34,6 +37,7 @@ class Collector(play_pb2_grpc.PlayServiceServicer):
     def __init__(self, buffer: Any, learner: Any, draining: asyncio.Event) -> None:
         self._learner, self._draining = learner, draining
         self.feed, self.leases = RunFeed(), Leases(buffer)
+        self.robot_service = RobotService(self.feed, draining)
         self._workload: Latest[Workload] = Latest()
         self._compilations = compilation.Compilations()
 
@@ -45,6 +49,12 @@ class Collector(play_pb2_grpc.PlayServiceServicer):
             from headrace.services.collector.groups import Groups  # a control run need not import a tokenizer
 
             workload = await asyncio.to_thread(Groups, config, self.leases, self._learner, self._counters)
+        elif isinstance(config, RealtimeConfig):
+            from headrace.services.collector.robots import Robots
+
+            workload = robots = await asyncio.to_thread(Robots, config, self.leases.buffer, self.feed)
+            self.robot_service.robots.set(robots)
+            await robots.compile()
         else:
             spaces = await self.feed.spaces()
             workload = await asyncio.to_thread(Segments, config, spaces, self.leases, self._learner, self._counters)
@@ -60,6 +70,7 @@ class Collector(play_pb2_grpc.PlayServiceServicer):
             await together(weights.follow(self._learner, term.engine, term.newest), close_on_drain(), workload.work())
         finally:
             self._workload.set(None)
+            self.robot_service.robots.set(None)
             term.over = True
             term.closing.set()
 
@@ -83,6 +94,8 @@ class Collector(play_pb2_grpc.PlayServiceServicer):
             raise Dismissed
 
         run = await first(until_draining(self._draining), self.feed.get())
+        if isinstance(run.config, RealtimeConfig):
+            raise InputError(REAL_TIME_RULE)
         accept = ChatRemote.accept if isinstance(run.config, AgentConfig) else Remote.accept
         with closing(await accept(context, run.config.env.step_timeout)) as remote:
             workload = await first(remote.interruption(), end(), until_draining(self._draining), self._workload.get())
@@ -101,10 +114,13 @@ async def serve(draining: asyncio.Event, *, listen: str, buffer: str, learner: s
     async with rpc.channel(buffer) as buffer_channel, rpc.channel(learner) as learner_channel:
         buffer_stub: Any = BufferServiceStub(buffer_channel)
         collector = Collector(buffer_stub, LearnerServiceStub(learner_channel), draining)
-        add = partial(play_pb2_grpc.add_PlayServiceServicer_to_server, collector)
+        services = {
+            "PlayService": partial(play_pb2_grpc.add_PlayServiceServicer_to_server, collector),
+            "RobotService": partial(robot_pb2_grpc.add_RobotServiceServicer_to_server, collector.robot_service),
+        }
 
         async def front() -> None:
-            async with serving.listening(listen, pb.DESCRIPTOR.services_by_name["PlayService"], add):
+            async with serving.listening(listen, services):
                 await draining.wait()
             await collector.leases.flush(_FLUSH_SECONDS)
 

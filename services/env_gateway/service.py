@@ -1,14 +1,11 @@
 """The gateway's gRPC service: starts the hosted environments, and relays outside ones."""
 
 import asyncio
-import hmac
 import logging
 from collections.abc import Awaitable, Sequence
 from contextlib import closing, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
-
-import grpc
 
 from headrace import envs, rpc, segment, serving
 from headrace.agent_config import AgentConfig
@@ -17,15 +14,17 @@ from headrace.config import Config
 from headrace.configure import RunConfig
 from headrace.envs.gymnasium_slots import GymnasiumSlots
 from headrace.errors import InputError, die
-from headrace.play import Left, Player, Remote
+from headrace.play import REAL_TIME_RULE, Left, Player, Remote
+from headrace.realtime_config import RealtimeConfig
 from headrace.run_feed import RunFeed
 from headrace.services.env_gateway import layout, worker
 from headrace.services.env_gateway.guard import Watchdog
 from headrace.services.env_gateway.hosting import host
+from headrace.services.env_gateway.robot_relay import RobotRelay
 from headrace.serving import Context, until_draining
 from headrace.spaces import Spaces
 from headrace.v1 import play_pb2 as pb
-from headrace.v1 import play_pb2_grpc
+from headrace.v1 import play_pb2_grpc, robot_pb2_grpc
 from headrace.v1.buffer_pb2 import JoinRequest
 from headrace.v1.buffer_pb2_grpc import BufferServiceStub
 from headrace.waiting import Latest, cancel, first, together
@@ -53,6 +52,11 @@ class Gateway(play_pb2_grpc.PlayServiceServicer):
         """Hosts the configured environment, if there is one, until the run ends or the gateway drains."""
         if isinstance(config, AgentConfig):
             await self._host_agents(config)
+        elif isinstance(config, RealtimeConfig):
+            from headrace.services.env_gateway import robot_hosting
+
+            if config.env.id:
+                await robot_hosting.host(config, self.feed, self._buffer, self._collector_address, self._draining)
         elif config.env.id:
             await self._host_control(config)
 
@@ -99,16 +103,15 @@ class Gateway(play_pb2_grpc.PlayServiceServicer):
             self.playing.set(False)
 
     def _try_out(self, config: Config) -> tuple[Spaces, layout.Cost]:
-        def make() -> envs.Slots:
-            nonlocal count
-            env = envs.factory_of(config.env)()
-            # A task's work in Python is for the whole batch, so one slot alone would seem ten times as dear.
-            count = _TRIAL_SLOTS if isinstance(env, envs.Batchable) else 1
-            return envs.slots(lambda: env, count)
+        factory, counts = envs.factory_of(config.env), []
 
-        count = 1
+        def make() -> envs.Slots:
+            # A task's work in Python is for the whole batch, so one slot alone would seem ten times as dear.
+            counts.append(_TRIAL_SLOTS if isinstance(env := factory(), envs.Batchable) else 1)
+            return envs.slots(lambda: env, counts[0])
+
         with closing(self._watchdog.guard(make, 1, config.env.step_timeout)) as trial:
-            return trial.spaces, layout.measure(trial, count, batched=not isinstance(trial.slots, GymnasiumSlots))
+            return trial.spaces, layout.measure(trial, counts[0], batched=not isinstance(trial.slots, GymnasiumSlots))
 
     async def _join(self, config: Config, spaces: Spaces, slots: int) -> int:
         """Checks the spaces against the run's, and returns the number of the first of the new slots."""
@@ -119,18 +122,16 @@ class Gateway(play_pb2_grpc.PlayServiceServicer):
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         async with serving.statuses(context):
-            self._authenticate(context)
+            serving.authenticate(context, self._token)
             description: pb.DescribeResponse = await first(self.feed.describe(), until_draining(self._draining))
             return description
 
     async def Play(self, requests: Any, context: Context) -> None:  # type: ignore[override]
         async with serving.statuses(context):
-            self._authenticate(context)
-            # An outside stream must not set the spaces of a run that has an environment of its own.
-            settled = self.feed.get(
-                lambda run: run.spaces or isinstance(run.config, AgentConfig) or not run.config.env.id
-            )
-            config = (await first(settled, until_draining(self._draining))).config
+            serving.authenticate(context, self._token)
+            config = (await first(self.feed.settled(), until_draining(self._draining))).config
+            if isinstance(config, RealtimeConfig):
+                raise InputError(REAL_TIME_RULE)
             with suppress(Left):
                 if isinstance(config, AgentConfig):
                     await self._relay_chat(await ChatRemote.accept(context, config.env.step_timeout))
@@ -166,37 +167,28 @@ class Gateway(play_pb2_grpc.PlayServiceServicer):
         finally:
             await cancel(reason)
 
-    def authorised(self, header: str) -> bool:
-        given = header.encode(errors="replace")
-        return self._token is None or hmac.compare_digest(given, f"Bearer {self._token}".encode())
-
-    def _authenticate(self, context: Context) -> None:
-        given = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), "")
-        if not self.authorised(str(given)):
-            raise rpc.StatusError(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong: set HEADRACE_TOKEN")
-
 
 async def serve(
     draining: asyncio.Event, *, listen: str, http: str | None, buffer: str, collector: str, token: str | None
 ) -> None:
     """Runs a gateway until `draining` is set and its streams have finished their segments or episodes."""
     for address in filter(None, [listen, http]):
-        if token is None and not serving.is_private(address):
-            raise InputError(
-                f"a gateway on {address} is open to other machines, so it needs a token: set HEADRACE_TOKEN"
-            )
+        serving.require_token(address, token, "a gateway")
     async with rpc.channel(buffer) as buffer_channel:
         buffer_stub: Any = BufferServiceStub(buffer_channel)
         gateway = Gateway(buffer_stub, collector, token, draining)
         if http:
             from headrace.services.env_gateway.endpoint import Endpoint
 
-            gateway.endpoint = Endpoint(gateway.feed, gateway.authorised, draining)
-        add = partial(play_pb2_grpc.add_PlayServiceServicer_to_server, gateway)
+            gateway.endpoint = Endpoint(gateway.feed, partial(serving.authorised, token), draining)
+        robots = RobotRelay(gateway.feed, gateway.collector, token, draining)
+        services = {
+            "PlayService": partial(play_pb2_grpc.add_PlayServiceServicer_to_server, gateway),
+            "RobotService": partial(robot_pb2_grpc.add_RobotServiceServicer_to_server, robots),
+        }
 
         async def front() -> None:
-            service = pb.DESCRIPTOR.services_by_name["PlayService"]
-            async with serving.listening(listen, service, add, rpc.OUTSIDE_MESSAGE_BYTES):
+            async with serving.listening(listen, services, rpc.OUTSIDE_MESSAGE_BYTES):
                 await draining.wait()
 
         async def http_front() -> None:

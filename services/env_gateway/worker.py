@@ -16,6 +16,7 @@ from typing import NoReturn
 
 from headrace import configure, plugins, rpc, serving
 from headrace.agent_config import AgentConfig
+from headrace.config import Config
 from headrace.configure import RunConfig
 from headrace.errors import HeadraceError, exit_now, one_line
 from headrace.services.env_gateway.guard import Watchdog
@@ -87,6 +88,7 @@ def main() -> None:
                 async with open_world(config) as world:
                     await first(agent_hosting.host(world, share, collector, leaving), dismissed.wait())
             else:
+                assert isinstance(config, Config)
                 await first(host(config, share, collector, leaving, Watchdog(die)), dismissed.wait())
 
     try:

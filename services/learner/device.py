@@ -14,6 +14,7 @@ from headrace import trees
 from headrace.algorithms import DATA, Metrics, State
 from headrace.codec import Arrays
 from headrace.services.learner.progress import Contents
+from headrace.v1.play_pb2 import Episode
 
 Portion = tuple[bytes, int, int]
 """A block, and where the batch's items start and stop in it."""
@@ -23,6 +24,7 @@ class Packed(NamedTuple):
     batch: Any  # on the devices
     oldest_version: int
     contents: Contents
+    episodes: Sequence[Episode] = ()  # that it holds, if collectors do not report them
 
 
 class Outcome(NamedTuple):

@@ -9,6 +9,7 @@ import asyncio
 import logging
 import math
 from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
 from itertools import count
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from headrace.algorithms import State
 from headrace.configure import RunConfig
 from headrace.episodes import score
 from headrace.errors import HeadraceError
+from headrace.realtime_config import RealtimeConfig
 from headrace.run_dir import RunDir
 from headrace.services.learner import transcripts
 from headrace.services.learner.control_device import ControlDevice
@@ -26,6 +28,7 @@ from headrace.services.learner.device import Device, Outcome, Packed, read_metri
 from headrace.services.learner.metrics import MetricsLog
 from headrace.services.learner.progress import Progress, Update
 from headrace.services.learner.publisher import Published, Publisher
+from headrace.services.learner.realtime_device import RealtimeDevice
 from headrace.services.learner.replay_device import ReplayDevice
 from headrace.spaces import Spaces
 from headrace.v1 import buffer_pb2 as pb
@@ -78,6 +81,8 @@ class Loop:
         """Publishes the first weights, then compiles the update while the first items are collected."""
         self._device = device = await asyncio.to_thread(self._make_device, version)
         state = await asyncio.to_thread(self._first_state)
+        if isinstance(device, RealtimeDevice):
+            self._progress.recount(await asyncio.to_thread(device.restore, state))
         self._publish(state, Published(version, await asyncio.to_thread(device.serialise_weights, state)))
         await asyncio.to_thread(device.compile, state)
         self.compilations.warm = True
@@ -91,7 +96,9 @@ class Loop:
 
         async def feed() -> None:
             if isinstance(self._device, ReplayDevice):
-                await self._restore(self._device, epoch)
+                async for blocks in self._stored(epoch):
+                    await asyncio.to_thread(self._device.restore, blocks)
+                log.info("the replay has %d steps from before", self._device.replay.steps)
             for version in count(published.version):
                 taken = await rpc.call(self._buffer.Take, pb.TakeRequest(epoch=epoch, version=version))
                 portions = [(portion.block, portion.start, portion.stop) for portion in taken.portions]
@@ -136,22 +143,30 @@ class Loop:
         if self._committed.value:
             await self._save(self._snapshot(), best=None)
 
+    async def archive_the_rest(self, epoch: int) -> None:
+        """Robots' episodes that were stored, but whose turn had not come."""
+        if self._committed.value and isinstance(self._device, RealtimeDevice):
+            async for blocks in self._stored(epoch):
+                for block in blocks:
+                    await asyncio.to_thread(self._device.keep, block)
+
     def _make_device(self, version: int) -> Device:
         if isinstance(self._config, AgentConfig):
             from headrace.services.learner.token_device import TokenDevice  # a control run need not import it
 
             return TokenDevice(self._config)
         assert self._spaces
+        if isinstance(self._config, RealtimeConfig):
+            return RealtimeDevice(self._config, self._spaces, version, self._run.episodes)
         if self._config.replay_items:
             return ReplayDevice(self._config, self._spaces, version)
         return ControlDevice(self._config, self._spaces)
 
-    async def _restore(self, device: ReplayDevice, epoch: int) -> None:
+    async def _stored(self, epoch: int) -> AsyncIterator[Sequence[bytes]]:
         blocks = 0
         while read := (await rpc.call(self._buffer.ReadReplay, pb.ReadReplayRequest(epoch=epoch, start=blocks))).blocks:
-            await asyncio.to_thread(device.restore, read)
+            yield read
             blocks += len(read)
-        log.info("the replay has %d steps from before", device.replay.steps)
 
     def _first_state(self) -> State:
         if own := self._run.latest_checkpoint():
@@ -171,7 +186,9 @@ class Loop:
         (weights, metrics), reply = await asyncio.gather(reading, commit)
         skipped, staleness = bool(metrics.pop("skipped")), fed.version - fed.packed.oldest_version
         self._progress.add(
-            Update(outcome.seconds, staleness, fed.packed.contents, skipped), reply.ledger, reply.episodes
+            Update(outcome.seconds, staleness, fed.packed.contents, skipped),
+            reply.ledger,
+            [*reply.episodes, *fed.packed.episodes],
         )
         self._publish(outcome.state, Published(fed.version + 1, weights))
         transcripts.write(self._run, self._progress.totals["updates"], reply.episodes)

@@ -4,7 +4,7 @@ import math
 import operator
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from google.protobuf import json_format
@@ -62,6 +62,7 @@ class Progress:
         self._recent = deque(recent, maxlen=max(20, config.env.count))
         self._endings: Counter[str] = Counter(saved.get("endings", {}))
         self._causes: Counter[str] = Counter(saved.get("unscored_by_cause", {}))
+        self._deadlines: Counter[str] = Counter()
         self._busy, self._updates_here, self._trained = 0.0, 0, Contents()
         self._steady = self._latest = self.mark()._replace(time=launched)
 
@@ -86,8 +87,17 @@ class Progress:
             self._steady = self._latest
         self._latest = self.mark()
 
+    def recount(self, episodes: Sequence[Episode]) -> None:
+        """Replaces the episodes so far with these, which an archive has, whatever the checkpoint knew of."""
+        self._recent.clear()
+        self._causes.clear()
+        self.totals |= {"episodes": 0, "env_steps": sum(episode.steps for episode in episodes)}
+        self.book(episodes)
+
     def book(self, episodes: Iterable[Episode]) -> None:
         for episode in episodes:
+            if episode.deadlines:
+                self._deadlines.update(deadlines=episode.deadlines, missed_deadlines=episode.missed_deadlines)
             if episode.status:
                 self._endings[status_name(episode.status)] += 1
             if cause := episode.cause:
@@ -115,6 +125,7 @@ class Progress:
             "mean_return": full
             and math.fsum(e.total_reward for e in self._recent) / len(self._recent) >= (stop.mean_return or 0),
             "env_steps": stop.env_steps and totals["env_steps"] >= stop.env_steps,
+            "episodes": stop.episodes and totals["episodes"] >= stop.episodes,
             "updates": stop.updates and totals["updates"] >= stop.updates,
             "seconds": stop.seconds and self.seconds >= stop.seconds,
         }
@@ -136,6 +147,8 @@ class Progress:
             **({"sequences_per_episode": sequences / episodes} if sequences else {}),
             "learner_busy": min(1.0, (end.busy - start.busy) / elapsed),
             **self._statuses(),
+            **self._deadlines,
+            **({"discarded_episodes": self._causes["discarded"]} if self._deadlines else {}),
             "ledger": {
                 "produced": ledger.produced,
                 "trained": ledger.trained,

@@ -8,16 +8,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from headrace import checkpoints, rpc, serving
+from headrace.agent_config import AgentConfig
 from headrace.config import Config
 from headrace.configure import RunConfig
 from headrace.errors import InputError, one_line
+from headrace.realtime_config import RealtimeConfig
 from headrace.run_dir import RunDir
 from headrace.run_feed import RunFeed
 from headrace.services.learner.metrics import MetricsLog
 from headrace.services.learner.progress import RATES, Progress
 from headrace.services.learner.publisher import Publisher
 from headrace.v1 import buffer_pb2 as pb
-from headrace.v1 import learner_pb2, learner_pb2_grpc
+from headrace.v1 import learner_pb2_grpc
 from headrace.v1.buffer_pb2_grpc import BufferServiceStub
 from headrace.waiting import cancel, first
 
@@ -64,7 +66,8 @@ class Learner:
         importing = asyncio.to_thread(importlib.import_module, "headrace.services.learner.loop")
         module, registered = await asyncio.gather(importing, self._register())
         feed = RunFeed()
-        spaces = await first(feed.spaces(), feed.follow(self._buffer)) if isinstance(self._config, Config) else None
+        shapeless = isinstance(self._config, AgentConfig)
+        spaces = None if shapeless else await first(feed.spaces(), feed.follow(self._buffer))
         self._loop = module.Loop(
             self._run, self._config, spaces, self._buffer, self.publisher, self._progress, self._metrics
         )
@@ -82,11 +85,15 @@ class Learner:
             max_staleness=config.algorithm.max_staleness,
             max_drop_share=config.algorithm.max_drop_share,
             replay_items=config.replay_items if isinstance(config, Config) else 0,
+            keep_all=isinstance(config, RealtimeConfig),
             spaces=shaped.spaces.to_proto() if shaped and shaped.spaces else None,
             version=notes.version if notes else None,
             ledger=self._progress.ledger,
         )
-        registered: pb.RegisterResponse = await rpc.call(self._buffer.Register, request)
+        try:
+            registered: pb.RegisterResponse = await rpc.call(self._buffer.Register, request)
+        except rpc.StatusError as error:
+            raise rpc.as_input_error(error) from None
         self._epoch = registered.epoch
         log.info("registered at epoch %d, version %d", registered.epoch, registered.version)
         return registered
@@ -107,6 +114,8 @@ class Learner:
                     await rpc.call(self._buffer.End, pb.EndRequest(epoch=self._epoch))
         if self._loop:
             await self._loop.save()
+            with suppress(TimeoutError):  # they stay in Redis, for a resume
+                await asyncio.wait_for(self._loop.archive_the_rest(self._epoch), _LAST_CALLS_SECONDS)
         if (earlier := self._run.read_summary()).get("updates") == summary["updates"]:
             summary |= {key: earlier[key] for key in RATES if key in earlier}  # this launch made no update to measure
         self._run.write_summary(summary)
@@ -125,6 +134,6 @@ async def serve(
     async with rpc.channel(buffer) as channel:
         learner = Learner(run, config, BufferServiceStub(channel), launched)
         add = partial(learner_pb2_grpc.add_LearnerServiceServicer_to_server, learner.publisher)
-        async with serving.listening(listen, learner_pb2.DESCRIPTOR.services_by_name["LearnerService"], add):
+        async with serving.listening(listen, {"LearnerService": add}):
             await learner.run(draining)
             learner.publisher.closing.set()

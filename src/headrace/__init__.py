@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 from headrace.errors import HeadraceError, InputError, needs_extra
 
 if TYPE_CHECKING:
+    from headrace.chunks.cloning import clone
     from headrace.evaluation import evaluate
     from headrace.exporting import export
     from headrace.launcher.train import Result, train
     from headrace.policy import Policy, load_policy
 
-__all__ = ["HeadraceError", "InputError", "Policy", "Result", "evaluate", "export", "load_policy", "train"]
+__all__ = ["HeadraceError", "InputError", "Policy", "Result", "clone", "evaluate", "export", "load_policy", "train"]
 
 _HOMES = {
     "train": "launcher.train",
@@ -19,6 +20,7 @@ _HOMES = {
     "load_policy": "policy",
     "Policy": "policy",
     "evaluate": "evaluation",
+    "clone": "chunks.cloning",
     "export": "exporting",
 }
 

@@ -16,7 +16,7 @@ from headrace.agents import Agent, Environment, run_episode
 from headrace.agents.blocking import interrupting
 from headrace.chat import SCORED, Ending, Task
 from headrace.chat_link import Episode, Link
-from headrace.client import Played, credentials, describe
+from headrace.client import Played, describe
 from headrace.errors import HeadraceError, InputError
 from headrace.failures import FailureWatch
 
@@ -53,7 +53,7 @@ async def play_async(
     """
     if count < 1:
         raise InputError("count must be at least 1")
-    played, leaving, metadata = Played(), asyncio.Event(), credentials(token)
+    played, leaving, metadata = Played(), asyncio.Event(), rpc.credentials(token)
     async with rpc.channel(address) as channel:
         run = await describe(channel, address, metadata, patience)
         if not run.HasField("chat"):

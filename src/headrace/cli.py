@@ -84,24 +84,43 @@ def _parser() -> _Parser:
     score.usage = "%(prog)s RUN [options] [--env.kwargs.NAME VALUE ...]"
     score.epilog = "--env.kwargs.NAME VALUE gives the environment an argument, on top of the run's own."
     score.add_argument("run_dir", metavar="RUN", help="the run's directory")
-    score.add_argument("--episodes", type=int, metavar="N", help="how many to play (20, or up to 200 for an agent)")
+    score.add_argument("--episodes", type=int, metavar="N", help="how many to play (20 for control, or else up to 200)")
     score.add_argument("--seed", type=int, default=0, metavar="S", help="seeds the episodes (%(default)s)")
     score.add_argument("--best", action="store_true", help="use the best checkpoint, and not the latest")
     score.add_argument("--env.id", dest="env_id", metavar="ID", help="another environment with the same spaces")
     score.add_argument("--backend", metavar="NAME", help="a robot task's physics: mujoco or motrix")
     score.add_argument("--video", action="store_true", help="film the first episode, as RUN/eval.mp4")
     score.add_argument("--tasks", metavar="SOURCE", help="an agent's tasks, in place of its held-out ones")
-    score.add_argument("--base", action="store_true", help="score the model that an agent's run started from")
+    score.add_argument("--base", action="store_true", help="score an agent's first model, or a frozen chunk policy")
     score.add_argument("--json", action="store_true", help="print one JSON object")
     score.set_defaults(run=_eval, takes_env_kwargs=True)
 
-    export = commands.add_parser("export", help="write a policy as ONNX, or an agent's model for transformers")
+    export = commands.add_parser("export", help="write a policy as ONNX, an agent's model, or a robot's episodes")
     export.add_argument("run_dir", metavar="RUN", help="the run's directory; the model goes in RUN/export")
     export.add_argument("--best", action="store_true", help="use the best checkpoint, and not the latest")
     export.add_argument(
         "--dtype", default="float32", help="an agent's: float32, or bfloat16, which rounds small changes away"
     )
     export.set_defaults(run=_export)
+
+    deploy = commands.add_parser("deploy", help="serve a real-time run's policy, with no learner")
+    deploy.add_argument("run_dir", metavar="RUN", help="the run's directory")
+    deploy.add_argument(
+        "--listen", default=_ADDRESSES["gateway"], metavar="ADDRESS", help="for our client (%(default)s)"
+    )
+    deploy.add_argument("--openpi", metavar="ADDRESS", help="HOST:PORT for openpi's client")
+    deploy.add_argument("--base", action="store_true", help="serve the frozen policy alone")
+    deploy.set_defaults(run=_deploy, service="deploy")
+
+    clone = commands.add_parser("clone", help="fit a chunk policy to demonstrations, for a real-time run's base.id")
+    clone.add_argument("dataset", metavar="DATASET", help="the folder of a LeRobot v3 dataset")
+    clone.add_argument("folder", metavar="FOLDER", help="a new folder for the policy")
+    clone.add_argument("--horizon", type=int, default=32, metavar="H", help="actions in a chunk (%(default)s)")
+    clone.add_argument("--steps", type=int, default=20_000, metavar="N", help="gradient steps (%(default)s)")
+    clone.add_argument("--hidden", type=int, nargs="+", default=[128, 128], metavar="WIDTH", help="layers (128 128)")
+    clone.add_argument("--observations", nargs="+", default=[], metavar="NAME", help="what the policy sees (all)")
+    clone.add_argument("--seed", type=int, default=0, metavar="S", help="(%(default)s)")
+    clone.set_defaults(run=_clone)
     return parser
 
 
@@ -178,6 +197,36 @@ def _export(options: argparse.Namespace, rest: list[str], launched: float) -> in
     with needs_extra("learner"):
         from headrace.exporting import export
     print(export(options.run_dir, best=options.best, dtype=options.dtype))
+    return 0
+
+
+def _deploy(options: argparse.Namespace, rest: list[str], launched: float) -> int:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    with needs_extra("realtime"):
+        from headrace import serving
+        from headrace.chunks import server
+        from headrace.chunks.policy import ChunkPolicy
+        from headrace.realtime_config import RealtimeConfig
+        from headrace.run_dir import RunDir
+    token = os.environ.pop("HEADRACE_TOKEN", None) or None
+    run, checkpoint = RunDir.checkpoint_of(options.run_dir)
+    if not isinstance(config := run.config(), RealtimeConfig):
+        raise InputError("only a real-time run is served: use headrace export for this one")
+    policy, weights = ChunkPolicy.load(config, checkpoint)
+    settings = {"listen": options.listen, "websocket": options.openpi, "token": token}
+    serving.run(partial(server.serve, policy=policy, weights=None if options.base else weights, **settings))
+    return 0
+
+
+def _clone(options: argparse.Namespace, rest: list[str], launched: float) -> int:
+    with needs_extra("realtime"):
+        from headrace.chunks.cloning import clone
+    names = "horizon", "steps", "hidden", "observations", "seed"
+    fit = clone(options.dataset, options.folder, **{name: getattr(options, name) for name in names})
+    errors = ", ".join(f"{error:.3g}" for error in fit["error"])
+    print(
+        f"cloned {fit['episodes']:,} episodes into {options.folder}; the RMS error of each part of an action: {errors}"
+    )
     return 0
 
 

@@ -1,7 +1,6 @@
 """Drive your own Gymnasium environments against a running gateway. This needs only the base install."""
 
 import asyncio
-import os
 import secrets
 from collections import deque
 from contextlib import ExitStack, closing
@@ -66,7 +65,7 @@ async def play_async(
         raise InputError("count must be 1 for an environment, and at least 1 for an id or a factory")
     factory = _factory(env)
     seed = secrets.randbits(32) if seed is None else seed
-    metadata = credentials(token)
+    metadata = rpc.credentials(token)
     played, leaving = Played(), asyncio.Event()
 
     async def step(slots: envs.Slots, actions: Arrays, _: bool) -> Step:
@@ -84,6 +83,8 @@ async def play_async(
         run = await describe(channel, address, metadata, patience)
         if run.HasField("chat"):
             raise InputError("the run trains a language model: use headrace.agent_client")
+        if run.real_time:
+            raise InputError("the run is in real time: use headrace.realtime")
         streams = -(-count // run.max_slots)
         with ExitStack() as stack:
             players = []
@@ -104,11 +105,6 @@ def _factory(env: gym.Env[Any, Any] | envs.Factory | str) -> envs.Factory:
         return partial(envs.make, env, {})
     # The wrapper keeps batched physics from standing in for the very instance that we were given.
     return partial(gym.Wrapper, env) if isinstance(env, gym.Env) else env
-
-
-def credentials(token: str | None) -> list[tuple[str, str]]:
-    token = token or os.environ.get("HEADRACE_TOKEN")
-    return [("authorization", f"Bearer {token}")] if token else []
 
 
 async def describe(

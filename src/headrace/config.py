@@ -125,6 +125,7 @@ class Stop(Section):
     """The run ends at the first of these that it reaches. Any given as flags replace all the others."""
 
     env_steps: Int | None = key(None, "Steps trained on, in all.", ge=1)
+    episodes: Int | None = key(None, "Episodes that have finished, in all.", ge=1)
     updates: Int | None = key(None, "Updates, in all.", ge=1)
     seconds: Float | None = key(None, "Wall time since this launch.", gt=0)
     mean_return: Float | None = key(None, "Mean return of the latest max(20, `env.count`) episodes.")

@@ -13,25 +13,27 @@ from typing import Any, TypeAlias
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from headrace import agent_config, off_policy_config, plugins
+from headrace import agent_config, off_policy_config, plugins, realtime_config
 from headrace import config as sections
 from headrace.agent_config import AgentConfig
 from headrace.config import Config
 from headrace.errors import InputError
+from headrace.realtime_config import RealtimeConfig
 
 Keys: TypeAlias = dict[str, Any]
 """Values by dotted key. None unsets a key."""
-RunConfig: TypeAlias = Config | AgentConfig
+RunConfig: TypeAlias = Config | AgentConfig | RealtimeConfig
 
 MAX_FILE_BYTES = 2**20
 _PRESETS = resources.files("headrace") / "presets"
-_AGENT_SECTIONS = "model.", "sampler.", "agent.", "tasks."
+_IMPLIED = {"grpo": ("model.", "sampler.", "agent.", "tasks."), "smoothrl": ("base.", "timing.")}
 ALGORITHMS: dict[str, tuple[str, type[sections.Staleness]]] = {
     "ppo": ("headrace.algorithms.ppo:PPO", sections.PPO),
     "appo": ("headrace.algorithms.ppo:APPO", sections.PPO),
     "sac": ("headrace.algorithms.off_policy:SAC", off_policy_config.SAC),
     "td3": ("headrace.algorithms.off_policy:TD3", off_policy_config.TD3),
     "flashsac": ("headrace.algorithms.off_policy:FlashSAC", off_policy_config.FlashSAC),
+    "smoothrl": ("headrace.algorithms.smoothrl:SmoothRL", realtime_config.SmoothRL),
     "grpo": ("headrace.algorithms.grpo:GRPO", agent_config.GRPO),
     "dapo": ("headrace.algorithms.grpo:GRPO", agent_config.DAPO),
     "dr-grpo": ("headrace.algorithms.grpo:GRPO", agent_config.DrGRPO),
@@ -99,14 +101,15 @@ def _tables() -> set[str]:
 
 
 def _algorithm_name(keys: Keys) -> object:
-    return keys.get("algorithm.name", "grpo" if any(key.startswith(_AGENT_SECTIONS) for key in keys) else "ppo")
+    implied = (name for name, sections in _IMPLIED.items() if any(key.startswith(sections) for key in keys))
+    return keys.get("algorithm.name", next(implied, "ppo"))
 
 
 def override(keys: Keys, overrides: Keys) -> Keys:
     """`keys` with the overrides on top.
 
     Any `stop` key among them replaces all the earlier ones. Another algorithm keeps only the settings that it has,
-    and brings its own defaults. Another model does not keep the revision.
+    and brings its own defaults. Another model or base does not keep the revision.
     """
     if (name := overrides.get("algorithm.name")) and name != _algorithm_name(keys):
         before = ALGORITHMS.get(str(_algorithm_name(keys)))
@@ -118,8 +121,9 @@ def override(keys: Keys, overrides: Keys) -> Keys:
         keys = {key: value for key, value in keys.items() if key not in outdated or not key.startswith("algorithm.")}
     if any(key.startswith("stop.") for key in overrides):
         keys = {key: value for key, value in keys.items() if not key.startswith("stop.")}
-    if overrides.get("model.id", keys.get("model.id")) != keys.get("model.id"):
-        keys = {key: value for key, value in keys.items() if key != "model.revision"}
+    for frozen in "model", "base":
+        if overrides.get(f"{frozen}.id", keys.get(f"{frozen}.id")) != keys.get(f"{frozen}.id"):
+            keys = {key: value for key, value in keys.items() if key != f"{frozen}.revision"}
     return keys | overrides
 
 
@@ -155,7 +159,7 @@ def from_json(text: str) -> RunConfig:
     tables = json.loads(text)
     if "model" in tables:
         return AgentConfig.model_validate(tables)
-    return Config.model_validate(tables)
+    return (RealtimeConfig if "timing" in tables else Config).model_validate(tables)
 
 
 def settings_class(name: object) -> type[sections.Staleness]:
@@ -173,6 +177,8 @@ def settings_class(name: object) -> type[sections.Staleness]:
 
 
 def _config_class(settings: type[sections.Staleness]) -> type[RunConfig]:
+    if settings is realtime_config.SmoothRL:
+        return RealtimeConfig
     return AgentConfig if issubclass(settings, agent_config.GroupAlgorithm) else Config
 
 
@@ -215,6 +221,7 @@ def kinds_of_keys() -> dict[str, dict[str, FieldInfo]]:
         "sac and flashsac": without(off_policy_config.SAC, control, replayed),
         "td3": without(off_policy_config.TD3, control, replayed),
         "agents": agents,
+        "real time": without(realtime_config.SmoothRL, shared),
     }
 
 

@@ -12,15 +12,17 @@ import gymnasium as gym
 from headrace import checkpoints, configure, envs
 from headrace.agent_config import AgentConfig
 from headrace.codec import Arrays
-from headrace.config import Env
+from headrace.config import Config, Env
 from headrace.envs.gymnasium_slots import GymnasiumSlots
 from headrace.episodes import FirstEpisodes, score
 from headrace.errors import InputError, needs_extra
 from headrace.policy import Policy
+from headrace.realtime.robot import make_robot
+from headrace.realtime_config import RealtimeConfig
 from headrace.run_dir import RunDir
 from headrace.v1.play_pb2 import Episode
 
-_CONTROL_EPISODES, _MAX_SLOTS, _MAX_BATCHED_SLOTS = 20, 32, 256
+_CONTROL_EPISODES, _ROBOT_EPISODES, _MAX_SLOTS, _MAX_BATCHED_SLOTS = 20, 200, 32, 256
 
 
 def evaluate(
@@ -36,11 +38,11 @@ def evaluate(
     tasks: str | None = None,
     base: bool = False,
 ) -> dict[str, Any]:
-    """Plays whole episodes with the most likely actions: by default 20, or for an agent up to 200 held-out tasks.
+    """Plays whole episodes with the most likely actions: by default 20 for control, and otherwise up to 200.
 
     `env_id` stands in for the run's environment, and `env_kwargs` go on top of its arguments, where None unsets one.
     `backend` is a robot task's physics. `video` films the first episode. For an agent, `tasks` stands in for its
-    held-out tasks, and `base` scores the model that the run started from.
+    held-out tasks, and `base` scores the model that the run started from, as it does a real-time run's frozen policy.
 
     Returns `mean_return`, `std_return`, `mean_length`, `episodes` and `updates`; the task's `success_rate` and
     `measures`, if it has them; `diverged_episodes`, and an agent's `unscored`, if any; and the `video`'s path.
@@ -54,9 +56,11 @@ def evaluate(
     run_dir, checkpoint = RunDir.checkpoint_of(run, best)
     kwargs = dict(env_kwargs or {}) | ({} if backend is None else {"backend": backend})
     film = run_dir.path / "eval.mp4" if video else None
+    if (video or backend) and not isinstance(run_dir.config(), Config):
+        raise InputError("only a control run has a video, and a backend")
+    if tasks and not isinstance(run_dir.config(), AgentConfig):
+        raise InputError("only an agent run has tasks")
     if isinstance(config := run_dir.config(), AgentConfig):
-        if video or backend:
-            raise InputError("only a control run has a video, and a backend")
         from headrace.agent_evaluation import play_held_out
 
         changes = ({"env.id": env_id} if env_id else {}) | ({"tasks.eval_source": tasks} if tasks else {})
@@ -67,8 +71,15 @@ def evaluate(
         weights = checkpoints.load_weights(source) if source else None
         played = play_held_out(changed.model_copy(update={"env": env}), weights, episodes, seed)
         updates = 0 if base else int(checkpoints.load_notes(checkpoint).progress["updates"])
-    elif tasks or base:
-        raise InputError("only an agent run has tasks, and a base model")
+    elif isinstance(config, RealtimeConfig):
+        from headrace.chunks.evaluation import play_checkpoint
+
+        robot = make_robot(env_id or config.env.id, _on_top({} if env_id else config.env.kwargs, kwargs))
+        seeds = envs.seeds(seed, 0, episodes or _ROBOT_EPISODES, evaluation=True)
+        played = play_checkpoint(config, checkpoint, robot, seeds, base)
+        updates = 0 if base else int(checkpoints.load_notes(checkpoint).progress["updates"])
+    elif base:
+        raise InputError("only an agent run or a real-time run has a base")
     else:
         kwargs = _on_top({} if env_id else config.env.kwargs, kwargs)
         settings = config.env.model_copy(update={"id": env_id or config.env.id, "kwargs": kwargs})

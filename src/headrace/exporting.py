@@ -5,8 +5,11 @@ from pathlib import Path
 
 from headrace import checkpoints
 from headrace.agent_config import AgentConfig
+from headrace.chunks.archive import Archive
+from headrace.chunks.shapes import Shapes
 from headrace.errors import InputError, needs_extra
 from headrace.policy import Policy
+from headrace.realtime_config import RealtimeConfig
 from headrace.run_dir import RunDir
 
 
@@ -14,7 +17,8 @@ def export(run: str | Path, *, best: bool = False, dtype: str = "float32") -> Pa
     """Writes a run's policy to `RUN/export`, in place of any earlier export, and returns that folder.
 
     A control run gives `policy.onnx`, checked against the policy, and `manifest.json`. An agent run gives its model
-    with any adapters merged in; `bfloat16` halves that, but rounds away changes below 0.2% of a weight.
+    with any adapters merged in; `bfloat16` halves that, but rounds away changes below 0.2% of a weight. A real-time run
+    gives its episodes, as a LeRobot dataset.
     """
     if dtype not in ("float32", "bfloat16"):
         raise InputError(f"dtype must be float32 or bfloat16, not {dtype!r}")
@@ -28,7 +32,13 @@ def export(run: str | Path, *, best: bool = False, dtype: str = "float32") -> Pa
         model = LanguageModel(config.model)
         model_files.write(model, model_files.merged(model, checkpoints.load_weights(checkpoint)), draft, dtype)
     elif dtype != "float32":
-        raise InputError("a control policy is exported only as float32")
+        raise InputError("only a language model has a choice of dtype")
+    elif isinstance(config, RealtimeConfig):
+        with needs_extra("realtime"):
+            from headrace.chunks import dataset
+        spaces = checkpoints.load_notes(checkpoint).spaces
+        assert spaces
+        dataset.write(config, Shapes(spaces), Archive(run_dir.episodes), draft)
     else:
         with needs_extra("deploy"):
             from headrace.deploy import files

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 EOF: Any = grpc.aio.EOF
+REAL_TIME_RULE = "the run is in real time: call RobotService, as headrace.realtime does"
 _CHAT_RULE = "this run trains a language model"
 _CONTROL_RULE = "this is a control run, so send one Open, then one Step for each Act"
 

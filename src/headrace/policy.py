@@ -13,6 +13,7 @@ from headrace.config import Config
 from headrace.envs.gymnasium_slots import stack
 from headrace.errors import InputError
 from headrace.models.actions import GREEDY
+from headrace.realtime_config import RealtimeConfig
 from headrace.run_dir import RunDir
 from headrace.spaces import Spaces
 
@@ -57,6 +58,8 @@ def load_policy(run: str | Path, *, best: bool = False, seed: int | None = None)
     This imports any network or algorithm that the run's config names, so load only runs that you trust.
     """
     run_dir, checkpoint = RunDir.checkpoint_of(run, best)
-    if not isinstance(config := run_dir.config(), Config):
+    if isinstance(config := run_dir.config(), RealtimeConfig):
+        raise InputError("the run is in real time: serve its policy with headrace deploy")
+    if not isinstance(config, Config):
         raise InputError("the run trains a language model: export it, and load that folder")
     return Policy.load(config, checkpoint, seed)

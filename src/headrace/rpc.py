@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import grpc
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, InputError
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -17,6 +18,19 @@ OUTSIDE_MESSAGE_BYTES = 64 * 2**20
 INSIDE_MESSAGE_BYTES = 2**31 - 1
 # A dying peer shows as UNAVAILABLE to a read, but can show as either of the others to a write.
 TRANSIENT = frozenset({grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL, grpc.StatusCode.CANCELLED})
+CHANNEL_OPTIONS: list[tuple[str, Any]] = [
+    ("grpc.max_receive_message_length", INSIDE_MESSAGE_BYTES),
+    ("grpc.lb_policy_name", "round_robin"),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 200),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # Notices a peer that vanished without closing its connection.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # We retry whole calls ourselves. gRPC would keep a copy of each stream's messages to do it.
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_http_proxy", 0),
+]
 
 
 class StatusError(HeadraceError):
@@ -27,22 +41,25 @@ class StatusError(HeadraceError):
         self.code = code
 
 
+def unavailable(details: str) -> StatusError:
+    """For a failure that may pass, so that the caller tries again."""
+    return StatusError(grpc.StatusCode.UNAVAILABLE, details)
+
+
+def as_input_error(error: StatusError) -> HeadraceError:
+    """An `InputError`, if the call was refused for what the user gave."""
+    return InputError(str(error)) if error.code == grpc.StatusCode.INVALID_ARGUMENT else error
+
+
 def channel(target: str) -> grpc.aio.Channel:
     """Connects when first used, spreads calls over the target's addresses, and reconnects quickly."""
-    options = {
-        "grpc.max_receive_message_length": INSIDE_MESSAGE_BYTES,
-        "grpc.lb_policy_name": "round_robin",
-        "grpc.initial_reconnect_backoff_ms": 100,
-        "grpc.max_reconnect_backoff_ms": 200,
-        "grpc.dns_min_time_between_resolutions_ms": 1000,
-        # Notices a peer that vanished without closing its connection.
-        "grpc.keepalive_time_ms": 10_000,
-        "grpc.http2.max_pings_without_data": 0,
-        # We retry whole calls ourselves. gRPC would keep a copy of each stream's messages to do it.
-        "grpc.enable_retries": 0,
-        "grpc.enable_http_proxy": 0,
-    }
-    return grpc.aio.insecure_channel(target, list(options.items()))
+    return grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
+
+
+def credentials(token: str | None) -> list[tuple[str, str]]:
+    """The metadata of a call to a gateway."""
+    token = token or os.environ.get("HEADRACE_TOKEN")
+    return [("authorization", f"Bearer {token}")] if token else []
 
 
 async def connected(channel: grpc.aio.Channel, patience: float | None) -> None:

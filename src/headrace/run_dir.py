@@ -23,7 +23,7 @@ class RunDir:
         self.tensorboard, self.logs, self.redis = path / "tensorboard", path / "logs", path / "redis"
         self.checkpoints, self.best = path / "checkpoints", path / "checkpoints" / "best"
         self.gateway, self.endpoint = path / "gateway", path / "endpoint"
-        self.transcripts, self.export = path / "transcripts", path / "export"
+        self.transcripts, self.export, self.episodes = path / "transcripts", path / "export", path / "episodes"
 
     @property
     def id(self) -> str:

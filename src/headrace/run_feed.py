@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from headrace import configure, rpc
 from headrace.agent_config import AgentConfig
 from headrace.configure import RunConfig
+from headrace.realtime_config import RealtimeConfig
 from headrace.spaces import Spaces
 from headrace.v1.buffer_pb2 import WatchRunRequest
 from headrace.v1.play_pb2 import ChatLimits, DescribeResponse
@@ -41,6 +42,10 @@ class RunFeed(Latest[Run]):
         assert spaces
         return spaces
 
+    async def settled(self) -> Run:
+        """Waits until an outside caller could not set the spaces of a run that has an environment of its own."""
+        return await self.get(lambda run: run.spaces or isinstance(run.config, AgentConfig) or not run.config.env.id)
+
     @property
     def ended(self) -> bool:
         return self.value is not None and self.value.ended
@@ -55,6 +60,8 @@ class RunFeed(Latest[Run]):
                 system=config.agent.system or "",
             )
             return DescribeResponse(chat=limits)
+        if isinstance(config, RealtimeConfig):
+            return DescribeResponse(real_time=True)
         spaces = run.spaces.to_proto() if run.spaces else None
         return DescribeResponse(max_slots=config.batch_items, segment_steps=config.segment_steps, spaces=spaces)
 

@@ -11,8 +11,10 @@ from typing import Any
 
 from headrace import configure
 from headrace.agent_config import AgentConfig
+from headrace.chunks import identity
 from headrace.configure import Keys, RunConfig
 from headrace.errors import InputError
+from headrace.realtime_config import RealtimeConfig
 from headrace.run_dir import FORMAT, RunDir
 
 Source = str | Path | None
@@ -28,6 +30,8 @@ def create(source: Source, overrides: Keys) -> tuple[RunDir, RunConfig]:
     if isinstance(config, AgentConfig):
         config = _with_model_checked(config)
         name = Path(config.tasks.source).stem if config.tasks.source else name
+    if isinstance(config, RealtimeConfig):
+        config = config.model_copy(update={"base": identity.pinned(config.base)})
     if config.init_from:
         other = RunDir.checkpoint_of(config.init_from)[0].config()
         _require_same(other, config, config.WEIGHTS, "in init_from's run")

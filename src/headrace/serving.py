@@ -3,18 +3,18 @@
 import asyncio
 import ctypes
 import gc
+import hmac
 import ipaddress
 import logging
 import os
 import platform
 import signal
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeAlias
 
 import grpc
 import uvloop
-from google.protobuf.descriptor import ServiceDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -76,14 +76,28 @@ def is_private(address: str) -> bool:
     return host == "localhost" or address.startswith("unix:")
 
 
+def require_token(address: str, token: str | None, server: str) -> None:
+    if token is None and not is_private(address):
+        raise InputError(f"{server} on {address} is open to other machines, so it needs a token: set HEADRACE_TOKEN")
+
+
+def authorised(token: str | None, header: str, scheme: str = "Bearer") -> bool:
+    return token is None or hmac.compare_digest(header.encode(errors="replace"), f"{scheme} {token}".encode())
+
+
+def authenticate(context: Context, token: str | None) -> None:
+    given = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), "")
+    if not authorised(token, str(given)):
+        raise rpc.StatusError(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong: set HEADRACE_TOKEN")
+
+
 @asynccontextmanager
 async def listening(
     address: str,
-    service: ServiceDescriptor,
-    add_servicer: Callable[[grpc.aio.Server], None],
+    services: Mapping[str, Callable[[grpc.aio.Server], None]],
     max_message_bytes: int = rpc.INSIDE_MESSAGE_BYTES,
 ) -> AsyncIterator[None]:
-    """Serves, with health and reflection, while inside the block.
+    """Serves, with health and reflection, while inside the block. `services` add themselves, and are by name.
 
     On leaving, new calls are refused and open ones get `DRAIN_SECONDS` to finish.
     """
@@ -95,17 +109,20 @@ async def listening(
         "grpc.http2.max_pings_without_data": 0,
     }
     server = grpc.aio.server(options=list(options.items()))
-    add_servicer(server)
+    names = [f"headrace.v1.{name}" for name in services]
+    for add_servicer in services.values():
+        add_servicer(server)
     status: Any = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    reflection.enable_server_reflection([service.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
         server.add_insecure_port(address)
     except RuntimeError:
         raise InputError(f"cannot listen on {address}: it is in use, or is not HOST:PORT or unix:PATH") from None
-    await status.set(service.full_name, health_pb2.HealthCheckResponse.SERVING)
+    for name in names:
+        await status.set(name, health_pb2.HealthCheckResponse.SERVING)
     await server.start()
-    log.info("serving %s on %s", service.name, address)
+    log.info("serving %s on %s", " and ".join(services), address)
     grace = 0.0
     try:
         yield

@@ -13,7 +13,7 @@ import openai
 import pytest
 from harness import ROOT, assert_balanced, summary, until
 
-from headrace import client
+from headrace import client, rpc
 from headrace.agent_client import play, sessions
 from headrace.errors import HeadraceError, InputError
 from headrace.v1 import chat_pb2 as pb
@@ -145,7 +145,7 @@ def play_raw(run, *requests):
     for request in requests:
         sending.put(request)
     with grpc.insecure_channel(run[0]) as channel:
-        stub, metadata = PlayServiceStub(channel), client.credentials(TOKEN)
+        stub, metadata = PlayServiceStub(channel), rpc.credentials(TOKEN)
         assert stub.Describe(DescribeRequest(), metadata=metadata, wait_for_ready=True).chat.group_size == 8
         try:
             for response in stub.Play(iter(sending.get, None), metadata=metadata, timeout=60):

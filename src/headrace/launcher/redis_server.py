@@ -21,7 +21,8 @@ _ANSWER_SECONDS = 5.0
 class RunRedis:
     """The Redis at HEADRACE_REDIS_URL, or else a child that keeps its data in the run's directory."""
 
-    def __init__(self, family: Children, run: RunDir, resumed: bool) -> None:
+    def __init__(self, family: Children, run: RunDir, resumed: bool, sync_always: bool) -> None:
+        self._sync_always = sync_always
         self._family, self._run, self._socket = family, run, family.sockets / "redis"
         configured = os.environ.get("HEADRACE_REDIS_URL")
         self.url = configured or f"unix://{self._socket}"
@@ -36,7 +37,7 @@ class RunRedis:
 
     def _start(self) -> Child:
         self._run.redis.mkdir(exist_ok=True)
-        return self._family.start("redis", command(self._socket, self._run.redis))
+        return self._family.start("redis", command(self._socket, self._run.redis, self._sync_always))
 
     def _prepare(self) -> None:
         """Waits for Redis, and withdraws the last launch's config, which a gateway might otherwise act on."""
@@ -66,14 +67,14 @@ def executable() -> str:
     return str(conda.programs("redis-server", VERSION) / "redis-server")
 
 
-def command(socket: Path, data: Path) -> list[str]:
+def command(socket: Path, data: Path, sync_always: bool = False) -> list[str]:
     settings = {
         "port": 0,
         "unixsocket": socket,
         "unixsocketperm": 700,
         "dir": data.absolute(),
         "appendonly": "yes",
-        "appendfsync": "everysec",
+        "appendfsync": "always" if sync_always else "everysec",
         "save": "",
         "rdbcompression": "no",
         # Items come and go in large blocks, so the file outgrows the data quickly.

@@ -11,6 +11,7 @@ from headrace.configure import RunConfig
 from headrace.launcher import children
 from headrace.launcher.children import Child, Children
 from headrace.launcher.redis_server import RunRedis
+from headrace.realtime_config import RealtimeConfig
 from headrace.run_dir import RunDir
 
 
@@ -19,7 +20,7 @@ class Ring:
 
     def __init__(self, family: Children, run: RunDir, config: RunConfig, launched: float, resumed: bool) -> None:
         self._family, self.children, local = family, family.all, config.local
-        self._redis = RunRedis(family, run, resumed)
+        self._redis = RunRedis(family, run, resumed, sync_always=isinstance(config, RealtimeConfig))
         gateways = self._addresses("gateway", local.gateways)
         if local.port or not config.env.count:
             gateways[0] = f"127.0.0.1:{local.port or _free_port()}"

@@ -100,6 +100,7 @@ class RegisterRequest(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     LEDGER_FIELD_NUMBER: builtins.int
     REPLAY_ITEMS_FIELD_NUMBER: builtins.int
+    KEEP_ALL_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     """A buffer that holds another run refuses with ALREADY_EXISTS."""
     config: builtins.str
@@ -112,6 +113,10 @@ class RegisterRequest(google.protobuf.message.Message):
     replay_items: builtins.int
     """If set, the learner keeps a replay. No item is then dropped as stale, and so many of the latest stay
     stored after their update. On registering, whatever is stored counts as trained, and can be read back.
+    """
+    keep_all: builtins.bool
+    """If set, items come by Deposit, and none is ever dropped: on registering, whatever is stored is queued
+    again. Redis must then have its append-only file on.
     """
     @property
     def spaces(self) -> headrace.v1.space_pb2.Spaces:
@@ -131,9 +136,10 @@ class RegisterRequest(google.protobuf.message.Message):
         version: builtins.int | None = ...,
         ledger: global___Ledger | None = ...,
         replay_items: builtins.int = ...,
+        keep_all: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_version", b"_version", "ledger", b"ledger", "spaces", b"spaces", "version", b"version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_version", b"_version", "batch_items", b"batch_items", "config", b"config", "ledger", b"ledger", "max_drop_share", b"max_drop_share", "max_staleness", b"max_staleness", "replay_items", b"replay_items", "run_id", b"run_id", "spaces", b"spaces", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_version", b"_version", "batch_items", b"batch_items", "config", b"config", "keep_all", b"keep_all", "ledger", b"ledger", "max_drop_share", b"max_drop_share", "max_staleness", b"max_staleness", "replay_items", b"replay_items", "run_id", b"run_id", "spaces", b"spaces", "version", b"version"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_version", b"_version"]) -> typing.Literal["version"] | None: ...
 
 global___RegisterRequest = RegisterRequest
@@ -442,6 +448,41 @@ class PutResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["stored", b"stored"]) -> None: ...
 
 global___PutResponse = PutResponse
+
+@typing.final
+class DepositRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    BLOCK_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    """An item whose key the run has had before is not stored again."""
+    block: builtins.bytes
+    def __init__(
+        self,
+        *,
+        key: builtins.str = ...,
+        block: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block", b"block", "key", b"key"]) -> None: ...
+
+global___DepositRequest = DepositRequest
+
+@typing.final
+class DepositResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    """The version that the run will have once all that is stored now has been trained."""
+    def __init__(
+        self,
+        *,
+        version: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["version", b"version"]) -> None: ...
+
+global___DepositResponse = DepositResponse
 
 @typing.final
 class TakeRequest(google.protobuf.message.Message):

@@ -73,6 +73,11 @@ class BufferServiceStub(object):
                 request_serializer=headrace_dot_v1_dot_buffer__pb2.PutRequest.SerializeToString,
                 response_deserializer=headrace_dot_v1_dot_buffer__pb2.PutResponse.FromString,
                 _registered_method=True)
+        self.Deposit = channel.unary_unary(
+                '/headrace.v1.BufferService/Deposit',
+                request_serializer=headrace_dot_v1_dot_buffer__pb2.DepositRequest.SerializeToString,
+                response_deserializer=headrace_dot_v1_dot_buffer__pb2.DepositResponse.FromString,
+                _registered_method=True)
         self.Take = channel.unary_unary(
                 '/headrace.v1.BufferService/Take',
                 request_serializer=headrace_dot_v1_dot_buffer__pb2.TakeRequest.SerializeToString,
@@ -162,6 +167,14 @@ class BufferServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Deposit(self, request, context):
+        """Stores one item of a run that keeps them all, at once and with no lease. After the run has ended, this
+        fails with FAILED_PRECONDITION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Take(self, request, context):
         """Waits for the batch of one update: the oldest items, none of them past the staleness limit.
         """
@@ -170,7 +183,8 @@ class BufferServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReadReplay(self, request, context):
-        """Reads back some of the replay, oldest first. Do so before the first Commit, which may trim it.
+        """Reads back some of the replay, oldest first. Do so before the first Commit, which may trim it. In a run
+        that keeps all items, this reads those that are not trained yet.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -242,6 +256,11 @@ def add_BufferServiceServicer_to_server(servicer, server):
                     servicer.Put,
                     request_deserializer=headrace_dot_v1_dot_buffer__pb2.PutRequest.FromString,
                     response_serializer=headrace_dot_v1_dot_buffer__pb2.PutResponse.SerializeToString,
+            ),
+            'Deposit': grpc.unary_unary_rpc_method_handler(
+                    servicer.Deposit,
+                    request_deserializer=headrace_dot_v1_dot_buffer__pb2.DepositRequest.FromString,
+                    response_serializer=headrace_dot_v1_dot_buffer__pb2.DepositResponse.SerializeToString,
             ),
             'Take': grpc.unary_unary_rpc_method_handler(
                     servicer.Take,
@@ -467,6 +486,33 @@ class BufferService(object):
             '/headrace.v1.BufferService/Put',
             headrace_dot_v1_dot_buffer__pb2.PutRequest.SerializeToString,
             headrace_dot_v1_dot_buffer__pb2.PutResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Deposit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/headrace.v1.BufferService/Deposit',
+            headrace_dot_v1_dot_buffer__pb2.DepositRequest.SerializeToString,
+            headrace_dot_v1_dot_buffer__pb2.DepositResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -69,6 +69,14 @@ class BufferServiceStub:
     ]
     """Settles a lease by storing its items."""
 
+    Deposit: grpc.UnaryUnaryMultiCallable[
+        headrace.v1.buffer_pb2.DepositRequest,
+        headrace.v1.buffer_pb2.DepositResponse,
+    ]
+    """Stores one item of a run that keeps them all, at once and with no lease. After the run has ended, this
+    fails with FAILED_PRECONDITION.
+    """
+
     Take: grpc.UnaryUnaryMultiCallable[
         headrace.v1.buffer_pb2.TakeRequest,
         headrace.v1.buffer_pb2.TakeResponse,
@@ -79,7 +87,9 @@ class BufferServiceStub:
         headrace.v1.buffer_pb2.ReadReplayRequest,
         headrace.v1.buffer_pb2.ReadReplayResponse,
     ]
-    """Reads back some of the replay, oldest first. Do so before the first Commit, which may trim it."""
+    """Reads back some of the replay, oldest first. Do so before the first Commit, which may trim it. In a run
+    that keeps all items, this reads those that are not trained yet.
+    """
 
     Commit: grpc.UnaryUnaryMultiCallable[
         headrace.v1.buffer_pb2.CommitRequest,
@@ -158,6 +168,14 @@ class BufferServiceAsyncStub:
     ]
     """Settles a lease by storing its items."""
 
+    Deposit: grpc.aio.UnaryUnaryMultiCallable[
+        headrace.v1.buffer_pb2.DepositRequest,
+        headrace.v1.buffer_pb2.DepositResponse,
+    ]
+    """Stores one item of a run that keeps them all, at once and with no lease. After the run has ended, this
+    fails with FAILED_PRECONDITION.
+    """
+
     Take: grpc.aio.UnaryUnaryMultiCallable[
         headrace.v1.buffer_pb2.TakeRequest,
         headrace.v1.buffer_pb2.TakeResponse,
@@ -168,7 +186,9 @@ class BufferServiceAsyncStub:
         headrace.v1.buffer_pb2.ReadReplayRequest,
         headrace.v1.buffer_pb2.ReadReplayResponse,
     ]
-    """Reads back some of the replay, oldest first. Do so before the first Commit, which may trim it."""
+    """Reads back some of the replay, oldest first. Do so before the first Commit, which may trim it. In a run
+    that keeps all items, this reads those that are not trained yet.
+    """
 
     Commit: grpc.aio.UnaryUnaryMultiCallable[
         headrace.v1.buffer_pb2.CommitRequest,
@@ -262,6 +282,16 @@ class BufferServiceServicer(metaclass=abc.ABCMeta):
         """Settles a lease by storing its items."""
 
     @abc.abstractmethod
+    def Deposit(
+        self,
+        request: headrace.v1.buffer_pb2.DepositRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[headrace.v1.buffer_pb2.DepositResponse, collections.abc.Awaitable[headrace.v1.buffer_pb2.DepositResponse]]:
+        """Stores one item of a run that keeps them all, at once and with no lease. After the run has ended, this
+        fails with FAILED_PRECONDITION.
+        """
+
+    @abc.abstractmethod
     def Take(
         self,
         request: headrace.v1.buffer_pb2.TakeRequest,
@@ -275,7 +305,9 @@ class BufferServiceServicer(metaclass=abc.ABCMeta):
         request: headrace.v1.buffer_pb2.ReadReplayRequest,
         context: _ServicerContext,
     ) -> typing.Union[headrace.v1.buffer_pb2.ReadReplayResponse, collections.abc.Awaitable[headrace.v1.buffer_pb2.ReadReplayResponse]]:
-        """Reads back some of the replay, oldest first. Do so before the first Commit, which may trim it."""
+        """Reads back some of the replay, oldest first. Do so before the first Commit, which may trim it. In a run
+        that keeps all items, this reads those that are not trained yet.
+        """
 
     @abc.abstractmethod
     def Commit(

@@ -27,7 +27,7 @@ from headrace.v1 import space_pb2 as headrace_dot_v1_dot_space__pb2
 from headrace.v1 import tensor_pb2 as headrace_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16headrace/v1/play.proto\x12\x0bheadrace.v1\x1a\x16headrace/v1/chat.proto\x1a\x17headrace/v1/space.proto\x1a\x18headrace/v1/tensor.proto\"\x11\n\x0f\x44\x65scribeRequest\"\x88\x01\n\x10\x44\x65scribeResponse\x12\x11\n\tmax_slots\x18\x01 \x01(\r\x12\x15\n\rsegment_steps\x18\x02 \x01(\r\x12#\n\x06spaces\x18\x03 \x01(\x0b\x32\x13.headrace.v1.Spaces\x12%\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x17.headrace.v1.ChatLimits\"Y\n\nChatLimits\x12\x12\n\ngroup_size\x18\x01 \x01(\r\x12\x11\n\tmax_turns\x18\x02 \x01(\r\x12\x14\n\x0cstep_timeout\x18\x03 \x01(\x01\x12\x0e\n\x06system\x18\x04 \x01(\t\"\x85\x01\n\x0bPlayRequest\x12!\n\x04open\x18\x01 \x01(\x0b\x32\x11.headrace.v1.OpenH\x00\x12!\n\x04step\x18\x02 \x01(\x0b\x32\x11.headrace.v1.StepH\x00\x12(\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x18.headrace.v1.ChatRequestH\x00\x42\x06\n\x04kind\"b\n\x0cPlayResponse\x12\x1f\n\x03\x61\x63t\x18\x01 \x01(\x0b\x32\x10.headrace.v1.ActH\x00\x12)\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x19.headrace.v1.ChatResponseH\x00\x42\x06\n\x04kind\"\xc0\x02\n\x04Open\x12#\n\x06spaces\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Spaces\x12\r\n\x05slots\x18\x02 \x01(\r\x12\x37\n\x0bobservation\x18\x03 \x03(\x0b\x32\".headrace.v1.Open.ObservationEntry\x12+\n\x0e\x65pisode_return\x18\x04 \x01(\x0b\x32\x13.headrace.v1.Tensor\x12*\n\repisode_steps\x18\x05 \x01(\x0b\x32\x13.headrace.v1.Tensor\x12)\n\tplacement\x18\x06 \x01(\x0b\x32\x16.headrace.v1.Placement\x1aG\n\x10ObservationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor:\x02\x38\x01\"N\n\tPlacement\x12\x12\n\nfirst_slot\x18\x01 \x01(\x04\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x1f\n\x04role\x18\x03 \x01(\x0e\x32\x11.headrace.v1.Role\"\x8d\x01\n\x03\x41\x63t\x12,\n\x06\x61\x63tion\x18\x01 \x03(\x0b\x32\x1c.headrace.v1.Act.ActionEntry\x12\x14\n\x0c\x65nds_segment\x18\x02 \x01(\x08\x1a\x42\n\x0b\x41\x63tionEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor:\x02\x38\x01\"\xfe\x03\n\x04Step\x12\x37\n\x0bobservation\x18\x01 \x03(\x0b\x32\".headrace.v1.Step.ObservationEntry\x12#\n\x06reward\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor\x12\r\n\x05\x65nded\x18\x03 \x03(\r\x12\x12\n\nterminated\x18\x04 \x03(\x08\x12\x42\n\x11\x66inal_observation\x18\x05 \x03(\x0b\x32\'.headrace.v1.Step.FinalObservationEntry\x12\x0f\n\x07success\x18\x06 \x03(\x08\x12\x31\n\x08measures\x18\x07 \x03(\x0b\x32\x1f.headrace.v1.Step.MeasuresEntry\x12\x10\n\x08\x64iverged\x18\x08 \x03(\x08\x1aG\n\x10ObservationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor:\x02\x38\x01\x1aL\n\x15\x46inalObservationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor:\x02\x38\x01\x1a\x44\n\rMeasuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor:\x02\x38\x01\"\x91\x02\n\x07\x45pisode\x12\x14\n\x0ctotal_reward\x18\x01 \x01(\x01\x12\r\n\x05steps\x18\x02 \x01(\x04\x12\x14\n\x07success\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12\x34\n\x08measures\x18\x07 \x03(\x0b\x32\".headrace.v1.Episode.MeasuresEntry\x12\x10\n\x08\x64iverged\x18\x08 \x01(\x08\x12#\n\x06status\x18\x04 \x01(\x0e\x32\x13.headrace.v1.Status\x12\r\n\x05\x63\x61use\x18\x05 \x01(\t\x12\x12\n\ntranscript\x18\x06 \x01(\t\x1a/\n\rMeasuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\n\n\x08_success*T\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_OUTSIDE\x10\x01\x12\x0f\n\x0bROLE_HOSTED\x10\x02\x12\x13\n\x0fROLE_EVALUATION\x10\x03\x32\x97\x01\n\x0bPlayService\x12G\n\x08\x44\x65scribe\x12\x1c.headrace.v1.DescribeRequest\x1a\x1d.headrace.v1.DescribeResponse\x12?\n\x04Play\x12\x18.headrace.v1.PlayRequest\x1a\x19.headrace.v1.PlayResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16headrace/v1/play.proto\x12\x0bheadrace.v1\x1a\x16headrace/v1/chat.proto\x1a\x17headrace/v1/space.proto\x1a\x18headrace/v1/tensor.proto\"\x11\n\x0f\x44\x65scribeRequest\"\x9b\x01\n\x10\x44\x65scribeResponse\x12\x11\n\tmax_slots\x18\x01 \x01(\r\x12\x15\n\rsegment_steps\x18\x02 \x01(\r\x12#\n\x06spaces\x18\x03 \x01(\x0b\x32\x13.headrace.v1.Spaces\x12%\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x17.headrace.v1.ChatLimits\x12\x11\n\treal_time\x18\x05 \x01(\x08\"Y\n\nChatLimits\x12\x12\n\ngroup_size\x18\x01 \x01(\r\x12\x11\n\tmax_turns\x18\x02 \x01(\r\x12\x14\n\x0cstep_timeout\x18\x03 \x01(\x01\x12\x0e\n\x06system\x18\x04 \x01(\t\"\x85\x01\n\x0bPlayRequest\x12!\n\x04open\x18\x01 \x01(\x0b\x32\x11.headrace.v1.OpenH\x00\x12!\n\x04step\x18\x02 \x01(\x0b\x32\x11.headrace.v1.StepH\x00\x12(\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x18.headrace.v1.ChatRequestH\x00\x42\x06\n\x04kind\"b\n\x0cPlayResponse\x12\x1f\n\x03\x61\x63t\x18\x01 \x01(\x0b\x32\x10.headrace.v1.ActH\x00\x12)\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x19.headrace.v1.ChatResponseH\x00\x42\x06\n\x04kind\"\xc0\x02\n\x04Open\x12#\n\x06spaces\x18\x01 \x01(\x0b\x32\x13.headrace.v1.Spaces\x12\r\n\x05slots\x18\x02 \x01(\r\x12\x37\n\x0bobservation\x18\x03 \x03(\x0b\x32\".headrace.v1.Open.ObservationEntry\x12+\n\x0e\x65pisode_return\x18\x04 \x01(\x0b\x32\x13.headrace.v1.Tensor\x12*\n\repisode_steps\x18\x05 \x01(\x0b\x32\x13.headrace.v1.Tensor\x12)\n\tplacement\x18\x06 \x01(\x0b\x32\x16.headrace.v1.Placement\x1aG\n\x10ObservationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor:\x02\x38\x01\"N\n\tPlacement\x12\x12\n\nfirst_slot\x18\x01 \x01(\x04\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x1f\n\x04role\x18\x03 \x01(\x0e\x32\x11.headrace.v1.Role\"\x8d\x01\n\x03\x41\x63t\x12,\n\x06\x61\x63tion\x18\x01 \x03(\x0b\x32\x1c.headrace.v1.Act.ActionEntry\x12\x14\n\x0c\x65nds_segment\x18\x02 \x01(\x08\x1a\x42\n\x0b\x41\x63tionEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor:\x02\x38\x01\"\xfe\x03\n\x04Step\x12\x37\n\x0bobservation\x18\x01 \x03(\x0b\x32\".headrace.v1.Step.ObservationEntry\x12#\n\x06reward\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor\x12\r\n\x05\x65nded\x18\x03 \x03(\r\x12\x12\n\nterminated\x18\x04 \x03(\x08\x12\x42\n\x11\x66inal_observation\x18\x05 \x03(\x0b\x32\'.headrace.v1.Step.FinalObservationEntry\x12\x0f\n\x07success\x18\x06 \x03(\x08\x12\x31\n\x08measures\x18\x07 \x03(\x0b\x32\x1f.headrace.v1.Step.MeasuresEntry\x12\x10\n\x08\x64iverged\x18\x08 \x03(\x08\x1aG\n\x10ObservationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor:\x02\x38\x01\x1aL\n\x15\x46inalObservationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor:\x02\x38\x01\x1a\x44\n\rMeasuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.headrace.v1.Tensor:\x02\x38\x01\"\xbe\x02\n\x07\x45pisode\x12\x14\n\x0ctotal_reward\x18\x01 \x01(\x01\x12\r\n\x05steps\x18\x02 \x01(\x04\x12\x14\n\x07success\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12\x34\n\x08measures\x18\x07 \x03(\x0b\x32\".headrace.v1.Episode.MeasuresEntry\x12\x10\n\x08\x64iverged\x18\x08 \x01(\x08\x12\x11\n\tdeadlines\x18\t \x01(\r\x12\x18\n\x10missed_deadlines\x18\n \x01(\r\x12#\n\x06status\x18\x04 \x01(\x0e\x32\x13.headrace.v1.Status\x12\r\n\x05\x63\x61use\x18\x05 \x01(\t\x12\x12\n\ntranscript\x18\x06 \x01(\t\x1a/\n\rMeasuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\n\n\x08_success*T\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_OUTSIDE\x10\x01\x12\x0f\n\x0bROLE_HOSTED\x10\x02\x12\x13\n\x0fROLE_EVALUATION\x10\x03\x32\x97\x01\n\x0bPlayService\x12G\n\x08\x44\x65scribe\x12\x1c.headrace.v1.DescribeRequest\x1a\x1d.headrace.v1.DescribeResponse\x12?\n\x04Play\x12\x18.headrace.v1.PlayRequest\x1a\x19.headrace.v1.PlayResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,40 +46,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STEP_MEASURESENTRY']._serialized_options = b'8\001'
   _globals['_EPISODE_MEASURESENTRY']._loaded_options = None
   _globals['_EPISODE_MEASURESENTRY']._serialized_options = b'8\001'
-  _globals['_ROLE']._serialized_start=1935
-  _globals['_ROLE']._serialized_end=2019
+  _globals['_ROLE']._serialized_start=1999
+  _globals['_ROLE']._serialized_end=2083
   _globals['_DESCRIBEREQUEST']._serialized_start=114
   _globals['_DESCRIBEREQUEST']._serialized_end=131
   _globals['_DESCRIBERESPONSE']._serialized_start=134
-  _globals['_DESCRIBERESPONSE']._serialized_end=270
-  _globals['_CHATLIMITS']._serialized_start=272
-  _globals['_CHATLIMITS']._serialized_end=361
-  _globals['_PLAYREQUEST']._serialized_start=364
-  _globals['_PLAYREQUEST']._serialized_end=497
-  _globals['_PLAYRESPONSE']._serialized_start=499
-  _globals['_PLAYRESPONSE']._serialized_end=597
-  _globals['_OPEN']._serialized_start=600
-  _globals['_OPEN']._serialized_end=920
-  _globals['_OPEN_OBSERVATIONENTRY']._serialized_start=849
-  _globals['_OPEN_OBSERVATIONENTRY']._serialized_end=920
-  _globals['_PLACEMENT']._serialized_start=922
-  _globals['_PLACEMENT']._serialized_end=1000
-  _globals['_ACT']._serialized_start=1003
-  _globals['_ACT']._serialized_end=1144
-  _globals['_ACT_ACTIONENTRY']._serialized_start=1078
-  _globals['_ACT_ACTIONENTRY']._serialized_end=1144
-  _globals['_STEP']._serialized_start=1147
-  _globals['_STEP']._serialized_end=1657
-  _globals['_STEP_OBSERVATIONENTRY']._serialized_start=849
-  _globals['_STEP_OBSERVATIONENTRY']._serialized_end=920
-  _globals['_STEP_FINALOBSERVATIONENTRY']._serialized_start=1511
-  _globals['_STEP_FINALOBSERVATIONENTRY']._serialized_end=1587
-  _globals['_STEP_MEASURESENTRY']._serialized_start=1589
-  _globals['_STEP_MEASURESENTRY']._serialized_end=1657
-  _globals['_EPISODE']._serialized_start=1660
-  _globals['_EPISODE']._serialized_end=1933
-  _globals['_EPISODE_MEASURESENTRY']._serialized_start=1874
-  _globals['_EPISODE_MEASURESENTRY']._serialized_end=1921
-  _globals['_PLAYSERVICE']._serialized_start=2022
-  _globals['_PLAYSERVICE']._serialized_end=2173
+  _globals['_DESCRIBERESPONSE']._serialized_end=289
+  _globals['_CHATLIMITS']._serialized_start=291
+  _globals['_CHATLIMITS']._serialized_end=380
+  _globals['_PLAYREQUEST']._serialized_start=383
+  _globals['_PLAYREQUEST']._serialized_end=516
+  _globals['_PLAYRESPONSE']._serialized_start=518
+  _globals['_PLAYRESPONSE']._serialized_end=616
+  _globals['_OPEN']._serialized_start=619
+  _globals['_OPEN']._serialized_end=939
+  _globals['_OPEN_OBSERVATIONENTRY']._serialized_start=868
+  _globals['_OPEN_OBSERVATIONENTRY']._serialized_end=939
+  _globals['_PLACEMENT']._serialized_start=941
+  _globals['_PLACEMENT']._serialized_end=1019
+  _globals['_ACT']._serialized_start=1022
+  _globals['_ACT']._serialized_end=1163
+  _globals['_ACT_ACTIONENTRY']._serialized_start=1097
+  _globals['_ACT_ACTIONENTRY']._serialized_end=1163
+  _globals['_STEP']._serialized_start=1166
+  _globals['_STEP']._serialized_end=1676
+  _globals['_STEP_OBSERVATIONENTRY']._serialized_start=868
+  _globals['_STEP_OBSERVATIONENTRY']._serialized_end=939
+  _globals['_STEP_FINALOBSERVATIONENTRY']._serialized_start=1530
+  _globals['_STEP_FINALOBSERVATIONENTRY']._serialized_end=1606
+  _globals['_STEP_MEASURESENTRY']._serialized_start=1608
+  _globals['_STEP_MEASURESENTRY']._serialized_end=1676
+  _globals['_EPISODE']._serialized_start=1679
+  _globals['_EPISODE']._serialized_end=1997
+  _globals['_EPISODE_MEASURESENTRY']._serialized_start=1938
+  _globals['_EPISODE_MEASURESENTRY']._serialized_end=1985
+  _globals['_PLAYSERVICE']._serialized_start=2086
+  _globals['_PLAYSERVICE']._serialized_end=2237
 # @@protoc_insertion_point(module_scope)

@@ -61,10 +61,13 @@ class DescribeResponse(google.protobuf.message.Message):
     SEGMENT_STEPS_FIELD_NUMBER: builtins.int
     SPACES_FIELD_NUMBER: builtins.int
     CHAT_FIELD_NUMBER: builtins.int
+    REAL_TIME_FIELD_NUMBER: builtins.int
     max_slots: builtins.int
     """The most slots that one stream may have. Put any more in further streams."""
     segment_steps: builtins.int
     """Steps in a segment."""
+    real_time: builtins.bool
+    """Set for a real-time run, whose robots call RobotService instead."""
     @property
     def spaces(self) -> headrace.v1.space_pb2.Spaces:
         """Absent until known. A run without an environment of its own takes those of its first stream."""
@@ -80,9 +83,10 @@ class DescribeResponse(google.protobuf.message.Message):
         segment_steps: builtins.int = ...,
         spaces: headrace.v1.space_pb2.Spaces | None = ...,
         chat: global___ChatLimits | None = ...,
+        real_time: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["chat", b"chat", "spaces", b"spaces"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chat", b"chat", "max_slots", b"max_slots", "segment_steps", b"segment_steps", "spaces", b"spaces"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chat", b"chat", "max_slots", b"max_slots", "real_time", b"real_time", "segment_steps", b"segment_steps", "spaces", b"spaces"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 
@@ -433,6 +437,8 @@ class Episode(google.protobuf.message.Message):
     SUCCESS_FIELD_NUMBER: builtins.int
     MEASURES_FIELD_NUMBER: builtins.int
     DIVERGED_FIELD_NUMBER: builtins.int
+    DEADLINES_FIELD_NUMBER: builtins.int
+    MISSED_DEADLINES_FIELD_NUMBER: builtins.int
     STATUS_FIELD_NUMBER: builtins.int
     CAUSE_FIELD_NUMBER: builtins.int
     TRANSCRIPT_FIELD_NUMBER: builtins.int
@@ -441,6 +447,9 @@ class Episode(google.protobuf.message.Message):
     steps: builtins.int
     success: builtins.bool
     diverged: builtins.bool
+    deadlines: builtins.int
+    """In a real-time run, in which a step is a frame: the chunks that fell due, and those that were not there."""
+    missed_deadlines: builtins.int
     status: headrace.v1.chat_pb2.Status.ValueType
     """The rest is for agent runs, in which a step is a turn."""
     cause: builtins.str
@@ -459,12 +468,14 @@ class Episode(google.protobuf.message.Message):
         success: builtins.bool | None = ...,
         measures: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         diverged: builtins.bool = ...,
+        deadlines: builtins.int = ...,
+        missed_deadlines: builtins.int = ...,
         status: headrace.v1.chat_pb2.Status.ValueType = ...,
         cause: builtins.str = ...,
         transcript: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_success", b"_success", "success", b"success"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_success", b"_success", "cause", b"cause", "diverged", b"diverged", "measures", b"measures", "status", b"status", "steps", b"steps", "success", b"success", "total_reward", b"total_reward", "transcript", b"transcript"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_success", b"_success", "cause", b"cause", "deadlines", b"deadlines", "diverged", b"diverged", "measures", b"measures", "missed_deadlines", b"missed_deadlines", "status", b"status", "steps", b"steps", "success", b"success", "total_reward", b"total_reward", "transcript", b"transcript"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_success", b"_success"]) -> typing.Literal["success"] | None: ...
 
 global___Episode = Episode

@@ -1,0 +1,195 @@
+"""The chunk executor: one episode, frame by frame. Training, evaluation and deployment all run this loop."""
+
+import math
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from headrace import codec
+from headrace.codec import Array, Arrays
+from headrace.envs.gymnasium_slots import stack
+from headrace.errors import InputError
+from headrace.realtime.clock import Clock, Pending, Ticking
+from headrace.realtime.limits import Limiter
+from headrace.realtime.robot import Absolute, Feedback, Judge, Mark, Operator, Residual, Robot
+from headrace.realtime.schedule import Plan, Schedule
+from headrace.spaces import Spaces, conform
+from headrace.v1 import robot_pb2 as pb
+
+
+@dataclass
+class Executor:
+    robot: Robot
+    spaces: Spaces
+    rules: pb.AttendResponse
+    clock: Clock
+    ask: Callable[[pb.DecideRequest], Pending]
+    """Must not wait. The result is a `DecideResponse`, or None if the call failed."""
+    witness: Callable[[pb.Recording, Pending | None], None]
+    """Takes each piece of the recording, with its window's chunk. It must not wait either."""
+    operator: Operator = lambda: None
+    judge: Judge = lambda: None
+    leaving: Callable[[], bool] = lambda: False
+    """Cuts the episode short, at the end of a window."""
+
+    def play(self, seed: int) -> "Episode":
+        """Plays one episode. Whatever goes wrong, the robot is stopped, and what it did so far is witnessed."""
+        episode = Episode(self, seed)
+        try:
+            episode.run()
+        finally:
+            try:
+                self.robot.stop()
+            finally:
+                episode.hand_over()
+        episode.close()
+        return episode
+
+
+class Episode:
+    def __init__(self, executor: Executor, seed: int) -> None:
+        self._executor, self._seed, terms = executor, seed, executor.rules.terms
+        self._n, self._limiter = terms.window, Limiter(executor.robot.limits, terms.rate_hz)
+        self.ending = pb.Recording(episode=uuid.uuid4().hex, terms=terms)
+        """The recording, but for its windows."""
+        self._schedule = Schedule(self.ending.episode, self._n, self._limiter.space.shape[0])
+        self._window: pb.Window | None = None
+        self._steered = self._let_go = False
+        self.frames = self.deadlines = self.missed = 0
+        self.total_reward = 0.0
+
+    @property
+    def starved(self) -> bool:
+        """Whether it was given up because no chunks came."""
+        return self._schedule.held > self._executor.rules.hold_windows
+
+    def run(self) -> None:
+        executor, n = self._executor, self._n
+        self._limiter.start(executor.robot.reset(self._seed))
+        self._ticking = Ticking(executor.clock, executor.rules.terms.rate_hz, self._seed)
+        plan = self._schedule.hold()
+        for self._decision in count():
+            for slot in range(n):
+                if not self._frame(plan, slot):
+                    return
+            if executor.clock.synchronous:
+                assert self._window
+                self._window.MergeFrom(self._decide(self._observe(), self._issued))
+            if self._decision + 1 == executor.rules.max_windows or executor.leaving():
+                return
+            self._ticking.wait(self.frames)
+            plan = self._next_plan()
+            self.deadlines, self.missed = self.deadlines + 1, self.missed + plan.missed
+            if self.starved:
+                return
+            self.hand_over()
+
+    def hand_over(self) -> None:
+        """Passes on the window that has been played, or as much of it as was."""
+        window, self._window = self._window, None
+        if window and window.sources:
+            for key, first in self._seen[0].items():
+                if first.dtype != np.uint8:
+                    codec.write(
+                        window.later[key], np.array([seen[key] for seen in self._seen])[1 : len(window.sources)]
+                    )
+            codec.write(window.issued, self._issued)
+            self._executor.witness(self._piece(window), self._pending)
+
+    def close(self) -> None:
+        """Adds a window with no frames: the final observation, and what was planned next."""
+        executor, ending = self._executor, self.ending
+        if not self.frames:
+            return
+        observation = self._observe()
+        self._ticking.wait((self._decision + 1) * self._n)
+        planned = self._limiter.preview(self._next_plan().actions)
+        self._decision += 1
+        window = self._decide(observation, planned)
+        codec.write(window.issued, planned)
+        executor.witness(self._piece(window), self._pending)
+        ending.late_frames = self._ticking.late_frames
+        if not ending.mark and (mark := executor.judge()):
+            ending.mark = mark.value
+        executor.witness(ending, None)
+
+    def _frame(self, plan: Plan, slot: int) -> bool:
+        """Returns whether the episode goes on."""
+        executor, limiter, ending = self._executor, self._limiter, self.ending
+        self._ticking.wait(self.frames)
+        observation = self._observe()
+        if not slot:
+            self._issued, self._seen = limiter.preview(plan.actions), list[Arrays]()
+            self._window = self._decide(observation, self._issued)
+            self._window.missed = plan.missed
+        self._seen.append(observation)
+        if isinstance(command := executor.operator(), Mark):
+            ending.mark = command.value
+            return False
+        action, source = self._choose(plan.actions[slot], plan.source, command)
+        issued = self._issued[slot] = limiter.issue(action)
+        reward, done, success = executor.robot.act(issued) or Feedback()
+        self._ticking.issued(self.frames)
+        if not math.isfinite(reward):
+            raise InputError(f"a reward must be finite, not {reward}")
+        assert self._window
+        self._window.sources.append(source)
+        self._window.rewards.append(reward)
+        self.frames, self.total_reward, ending.terminated = self.frames + 1, self.total_reward + reward, bool(done)
+        if success is not None:
+            ending.success = bool(success)
+        return not done
+
+    def _choose(
+        self, planned: Array | None, source: pb.Source.ValueType, command: Absolute | Residual | None
+    ) -> tuple[Array | None, pb.Source.ValueType]:
+        if command is None and self._steered:
+            self._let_go = True
+        if self._let_go:
+            planned = None
+        if planned is not None:
+            self._beneath = planned
+        elif not self._steered:  # or a correction would be added to a hold again at every frame
+            self._beneath = self._limiter.hold()
+        self._steered = command is not None
+        match command:
+            case None:
+                return planned, pb.SOURCE_HOLD if planned is None else source
+            case Absolute(action):
+                return self._limiter.checked(action, "an absolute intervention"), pb.SOURCE_HUMAN
+            case Residual(change):
+                return self._beneath + self._limiter.checked(change, "a residual intervention"), pb.SOURCE_HUMAN
+        raise InputError(f"an operator must give Absolute, Residual, a Mark or None, not {command!r:.80}")
+
+    def _next_plan(self) -> Plan:
+        in_time = self._ticking.in_time(self._pending, self._n)
+        plan = self._schedule.follow(self._decision, self._pending.result() if in_time else None)
+        let_go, self._let_go = self._let_go, False
+        return self._schedule.hold()._replace(missed=plan.missed) if let_go else plan
+
+    def _observe(self) -> Arrays:
+        leaves = self._executor.spaces.observation
+        rows = conform(leaves, stack(leaves, [self._executor.robot.observe()]))
+        return {key.removeprefix("obs/"): row[0] for key, row in rows.items()}
+
+    def _decide(self, observation: Arrays, committed: Array) -> pb.Window:
+        """Asks for this decision's chunk, and returns its window, which has only the observation so far."""
+        ending = self.ending
+        request = pb.DecideRequest(terms=ending.terms, episode=ending.episode, decision=self._decision, seed=self._seed)
+        codec.write_all(request.observation, observation)
+        codec.write(request.committed, committed)
+        self._pending = self._executor.ask(request)
+        return pb.Window(observation=request.observation)
+
+    def _piece(self, window: pb.Window) -> pb.Recording:
+        return pb.Recording(episode=self.ending.episode, terms=self.ending.terms, windows=[window])
+
+
+def completed(piece: pb.Recording, pending: Pending | None) -> pb.Recording:
+    """The piece, with what the base proposed for its window. This waits for the chunk, late or not."""
+    if pending and (chunk := pending.result()) and chunk.episode == piece.episode and chunk.HasField("proposal"):
+        piece.windows[0].proposal.CopyFrom(chunk.proposal)
+    return piece
