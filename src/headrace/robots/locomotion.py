@@ -32,6 +32,7 @@ class LocomotionSettings(Settings):
     sideways: Range = key((-0.4, 0.4), "Along y, in m/s.")
     turning: Range = key((-0.8, 0.8), "About z, in rad/s.")
     command_seconds: Float = key(10.0, "Between new commands.", gt=0)
+    averaging_seconds: Float = key(0.0, "Velocities are averaged over about this long before they are compared.", ge=0)
     gait_hz: Float = key(2.0, "Steps that each foot takes in a second.", gt=0)
     swing_height: Float = key(0.08, "How high a foot should lift, in m.", gt=0)
     height: Float | None = key(None, "Where the base should be, in m. Unset: 96% of its height at home.", gt=0)
@@ -59,14 +60,17 @@ class Locomotion(FloatingTask):
         self._height = settings.height or 0.96 * self.feet.standing_height
         ahead, left = self.feet.at_home[:, :2].T > 0
         self._lags = 0.5 * (left ^ (ahead & (self.legs > 2)))  # diagonal feet go together, in a trot
-        self._commands, self._errors = np.zeros((self.count, 3)), np.zeros((self.count, 2))
+        self._errors, (self._commands, self._pace, self._earlier_pace) = (
+            np.zeros((self.count, 2)),
+            np.zeros((3, self.count, 3)),
+        )
         # Starting on every level means that an evaluation covers them all.
         self._levels = self.draws.uniform(everyone, 0, terrain.LEVELS).astype(np.intp)
 
     def begin(self, slots: Array) -> tuple[Array, Array]:
         qpos, qvel = super().begin(slots)
         self._draw_commands(slots)
-        self._errors[slots] = 0
+        self._errors[slots] = self._earlier_pace[slots] = 0
         qpos[:, 2] = self.feet.standing_height + 0.01
         qpos[:, 3:7] = rotations.about_z(self.draws.within(slots, np.pi))
         nudged = self.home + self.draws.within(slots, 0.05, len(self.home))
@@ -88,8 +92,15 @@ class Locomotion(FloatingTask):
         # Each foot should be in the air for 40% of a cycle, on an arc.
         swing = (self._cycles[:, None] + self._lags) % 1 / 0.4
         self._arcs = np.where(swing < 1, np.sin(np.pi * swing), 0)
-        self._velocity_error = np.sqrt(squares(self.base_velocity()[:, :2] - self._commands[:, :2]))
-        self._yaw_rate_error = np.abs(self.gyro()[:, 2] - self._commands[:, 2])
+        kept = self.settings.averaging_seconds / (self.settings.averaging_seconds + self.settings.control_seconds)
+        now = np.column_stack([self.base_velocity()[:, :2], self.gyro()[:, 2]])
+        self._pace = kept * self._earlier_pace + (1 - kept) * now
+        self._velocity_error = np.sqrt(squares(self._pace[:, :2] - self._commands[:, :2]))
+        self._yaw_rate_error = np.abs(self._pace[:, 2] - self._commands[:, 2])
+
+    def to_targets(self, action: Array) -> Array:
+        self._earlier_pace = self._pace
+        return super().to_targets(action)
 
     def failed(self) -> Array:
         fallen: Array = (self.gravity()[:, 2] > -0.5) | (self._base_height < 0.55 * self._height)
@@ -204,12 +215,24 @@ class HumanoidWalk(Locomotion):
         "model": MODELS / "humanoid.xml",
         "substeps": 3,
         "gait_hz": 1.5,
+        "averaging_seconds": 0.3,  # a walking pelvis sways, whatever the command
         "forward": (-0.4, 0.8),
         "sideways": (-0.3, 0.3),
         "turning": (-0.6, 0.6),
         "randomise": {"base_mass": 1.5, "centre_of_mass": 0.05, "push": 0.3},
-        "rewards": {"track_velocity": 2.0, "track_yaw_rate": 1.0, "swing_height": 2.0, "tilt": -5.0, "pose": -0.2},
+        "rewards": {
+            "track_velocity": 4.0,
+            "track_yaw_rate": 1.5,
+            "swing_height": 2.0,
+            "tilt": -5.0,
+            "pose": -0.3,
+            "fall": -400.0,
+        },
     }
+
+    @privileged
+    def pace(self) -> Array:
+        return self._pace
 
     @reward(1.0)
     def alive(self) -> Array:
