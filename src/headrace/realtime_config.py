@@ -63,9 +63,10 @@ class SmoothRL(Staleness):
     tau: Float = key(0.05, "How far the target critics move at each step of the actor.", gt=0, le=1)
     learning_rate: Float = key(1e-3, "The critics' step size.", gt=0)
     actor_learning_rate: Float = key(3e-4, "The actor's.", gt=0)
-    anchor: Weight = key(0.05, "Pulls the residual to 0, or to a human's action. Distances are in bounds.")
+    anchor: Weight = key(0.1, "Pulls the residual to 0, or to a human's action. Distances are in bounds.")
     smoothness: Weight = key(5.0, "Weight of the penalties on the motion, across the start of a chunk too.")
-    smoothness_orders: tuple[Weight, Weight, Weight] = key((0.01, 1.0, 1.0), "Of velocity, acceleration and jerk.")
+    smoothness_orders: tuple[Weight, Weight, Weight] = key((0.05, 1.0, 1.0), "Of velocity, acceleration and jerk.")
+    smoothing: Weight = key(800.0, "How firmly each residual is made to continue the last. 0 leaves it as it is.")
     image_side: Int = key(48, "If the base gives no token, the residual sees images shrunk to this.", ge=8, le=512)
     gradient: Literal["execution", "all"] = key("execution", "For comparison: `all` includes the committed slots.")
     critic_sees_committed: bool = key(True, "For comparison: without them a critic's state is not Markov.")
@@ -85,6 +86,8 @@ class RealtimeConfig(Run):
         *("timing.rate_hz", "timing.window", "base.id", "base.kwargs", "base.revision", "base.prompt"),
         *("base.action_mode", "algorithm.bound", "algorithm.critics", "algorithm.image_side", "algorithm.gradient"),
         "algorithm.critic_sees_committed",
+        "algorithm.smoothing",
+        "algorithm.smoothness_orders",
         *("network.hidden", "network.activation", "network.layer_norm", "network.factory", "network.normalise"),
     )
     batch_items: ClassVar = 1

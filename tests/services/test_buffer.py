@@ -189,3 +189,26 @@ def test_a_replay_keeps_the_latest_items_drops_no_straggler_and_survives_a_resum
     assert replay(first, epoch) == ["d", "slow"]
     assert books(first).ledger == pb.Ledger(produced=10, trained=10)
     assert empty_redis.xlen("headrace:{default}:items") == 2
+
+
+def test_deposits_are_stored_once_never_held_back_and_outlive_a_learner(buffers):
+    def deposit(name):
+        return buffers[1].Deposit(pb.DepositRequest(key=name, block=name.encode())).version
+
+    keeping = {"batch_items": 1, "max_staleness": 0, "keep_all": True}
+    register(buffers[0], **keeping)
+    assert [deposit(name) for name in "abcdb"] == [1, 2, 3, 4, 4]
+    assert take(buffers[0], 0) == [("a", 0, 1)]
+    commit(buffers[0], 0)
+    assert take(buffers[0], 1) == [("b", 0, 1)]
+
+    assert register(buffers[0], **keeping).version == 2  # with no checkpoint, and "b" never committed
+    assert buffers[0].ReadReplay(pb.ReadReplayRequest(epoch=2, start=1)).blocks == [b"c", b"d"]
+    deposit("a")
+    for version, name in enumerate("bcd", 2):
+        assert take(buffers[0], version, epoch=2) == [(name, 0, 1)]
+        commit(buffers[0], version, epoch=2)
+    assert books(buffers[0]).ledger == pb.Ledger(produced=4, trained=4)
+    buffers[0].End(pb.EndRequest(epoch=2))
+    with pytest.raises(grpc.RpcError, match="the run has ended"):
+        deposit("e")

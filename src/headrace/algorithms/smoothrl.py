@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import optax
 
 from headrace.algorithms import DATA, Metrics, State
-from headrace.chunks.residual import Residual, Situation
+from headrace.chunks.residual import Residual, Situation, along_slots
 from headrace.chunks.shapes import Shapes
 from headrace.models.features import Features
 from headrace.models.networks import Network, Params
@@ -29,8 +29,6 @@ Batch = dict[str, Any]
 class SmoothRL:
     def __init__(self, config: RealtimeConfig, shapes: Shapes) -> None:
         self.settings, self.actor = config.algorithm, Residual(config, shapes)
-        # Velocities and deltas are a first difference of the position already.
-        self._first_order = 1 if config.base.action_mode == "position" else 0
         example = jax.eval_shape(self._input, self.actor.example, jnp.zeros((2, self.actor.n, len(self.actor.free))))
         self._critic = Network(config.network.model_copy(update={"layer_norm": True}), example, 1, gain=0.1)
         self._optimisers = {
@@ -77,11 +75,8 @@ class SmoothRL:
         actor = self.actor
         planned = now["reference"][:, actor.n :, actor.free] / actor.bound + execution
         path = jnp.concatenate([now["committed"][..., actor.free] / actor.bound, planned], axis=1)
-        total = jnp.zeros(())
-        for order, weight in enumerate(self.settings.smoothness_orders, self._first_order):
-            if order < path.shape[1]:
-                total += weight * jnp.square(jnp.diff(path, order, axis=1)[:, -actor.n :]).mean()
-        return total
+        changes = along_slots(actor.differences, path)
+        return jnp.square(changes).mean((0, 2)).sum() / actor.n
 
     def _input(self, seen: Seen, execution: jax.Array) -> Features:
         state = seen[0].joined(seen[1]) if self.settings.critic_sees_committed else seen[0]
@@ -90,7 +85,7 @@ class SmoothRL:
     def _critic_step(self, state: State, rows: Batch) -> tuple[State, jax.Array]:
         actor, critic, n = self.actor, state["critic"], self.actor.n
         now, following = (actor.features(state["actor"]["normaliser"], rows[key]) for key in ("now", "next"))
-        ahead = self.values(critic["target"], following, actor(state["actor"]["params"], following)[:, -n:]).min(0)
+        ahead = self.values(critic["target"], following, actor(state["actor"], rows["next"])[:, -n:]).min(0)
         target, executed = rows["reward"] + rows["discount"] * ahead, self._executed(rows)
         loss, gradients = jax.value_and_grad(lambda p: jnp.square(self.values(p, now, executed) - target).mean())(
             critic["params"]
@@ -99,10 +94,11 @@ class SmoothRL:
 
     def _actor_step(self, state: State, rows: Batch) -> tuple[State, Metrics]:
         settings, now = self.settings, rows["now"]
-        seen, aim = self.actor.features(state["actor"]["normaliser"], now), self._executed(rows).clip(-1, 1)
+        state = state | {"actor": state["actor"] | {"trained": jnp.ones((), bool)}}
+        aim = self._executed(rows).clip(-1, 1)
 
         def loss(params: Params) -> tuple[jax.Array, Metrics]:
-            chunk = self.actor(params, seen)
+            chunk = self.actor(state["actor"] | {"params": params}, now)
             execution = chunk[:, -self.actor.n :]
             metrics = {
                 "value": self.value_of_chunk(state, now, chunk).mean(),

@@ -1,6 +1,7 @@
 """openpi's protocol, msgpack over a WebSocket: its messages, and a server of it as a base policy."""
 
 import os
+from contextlib import ExitStack
 from typing import Any
 
 import msgpack
@@ -47,6 +48,7 @@ class RemotePolicy:
     def __init__(self, address: str) -> None:
         self._address = address
         self._socket: ClientConnection | None = None
+        self._open = ExitStack()
 
     def __call__(self, observation: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -62,7 +64,10 @@ class RemotePolicy:
 
     def _connect(self) -> ClientConnection:
         headers = {"Authorization": f"Api-Key {key}"} if (key := os.environ.get("OPENPI_API_KEY")) else {}
-        limit = rpc.OUTSIDE_MESSAGE_BYTES
-        socket = connect(self._address, compression=None, max_size=limit, additional_headers=headers, proxy=None)
+        options: dict[str, Any] = {"compression": None, "max_size": rpc.OUTSIDE_MESSAGE_BYTES, "proxy": None}
+        self._open.close()
+        socket: ClientConnection = self._open.enter_context(
+            connect(self._address, additional_headers=headers, **options)
+        )
         self._takes_committed = unpack(socket.recv(_ANSWER_SECONDS)).get("takes_committed") is True
         return socket

@@ -45,12 +45,13 @@ class ChunkPolicy:
         self.residual = residual = Residual(config, shapes)
         self._like = residual.shapes()
 
-        def correct(weights: list[jax.Array], situation: Mapping[str, jax.Array]) -> jax.Array:
+        def correct(weights: list[jax.Array], situation: Mapping[str, jax.Array], noise: jax.Array) -> jax.Array:
             tree = jax.tree.unflatten(jax.tree.structure(self._like), weights)
             rows = {key: array[None] for key, array in situation.items()}
-            return residual(tree["params"], residual.features(tree["normaliser"], rows))[0, -residual.n :]
+            return residual(tree, rows, noise)[0, -residual.n :]
 
-        self._correct = jax.jit(correct).lower(jax.tree.leaves(self._like), residual.blank).compile()
+        self._quiet = np.zeros((residual.n, len(residual.free)), np.float32)
+        self._correct = jax.jit(correct).lower(jax.tree.leaves(self._like), residual.blank, self._quiet).compile()
         self.propose(shapes.blank(), residual.blank["committed"])
 
     @classmethod
@@ -73,13 +74,14 @@ class ChunkPolicy:
             )
         return proposal
 
-    def correct(self, weights: Any, observation: Arrays, proposal: Proposal, committed: Array) -> Array:
+    def correct(
+        self, weights: Any, observation: Arrays, proposal: Proposal, committed: Array, noise: Array | None = None
+    ) -> Array:
         """[n, m], in bounds. Without weights it is 0, which leaves the base alone."""
         if weights is None:
-            return np.zeros((self.residual.n, len(self.residual.free)))
-        return np.asarray(
-            self._correct(weights, self.residual.situation(observation, proposal.token, proposal.chunk, committed))
-        )
+            return self._quiet
+        situation = self.residual.situation(observation, proposal.token, proposal.chunk, committed)
+        return np.asarray(self._correct(weights, situation, self._quiet if noise is None else noise))
 
     def decide(self, weights: Any, version: int, request: pb.DecideRequest, explore: bool) -> pb.DecideResponse:
         identity.require_terms(self.terms, request.terms)
@@ -88,9 +90,8 @@ class ChunkPolicy:
             read_array(request.committed, "committed", (self.residual.n, self.shapes.width)), "committed"
         )
         proposal = self.propose(observation, committed)
-        correction = self.correct(weights, observation, proposal, committed)
-        if explore:
-            correction = correction + self.residual.exploration(request.seed, request.decision)
+        noise = self.residual.exploration(request.seed, request.decision) if explore else None
+        correction = self.correct(weights, observation, proposal, committed, noise)
         response = pb.DecideResponse(episode=request.episode, decision=request.decision)
         codec.write(response.actions, self.residual.apply(proposal.chunk, correction))
         self.write(response.proposal, proposal, version)

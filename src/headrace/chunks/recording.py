@@ -109,7 +109,7 @@ def scored(episode: Recorded, parts: Array) -> Episode:
         steps=issued.sum(),
         success=episode.success,
         measures=measures,
-        deadlines=issued[1:, 0].sum(),
+        deadlines=sum(bool(window.sources) or window.missed for window in message.windows[1:]),
         missed_deadlines=sum(window.missed for window in message.windows),
         cause="discarded" * episode.discarded,
     )

@@ -4,7 +4,6 @@ import math
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from headrace.errors import InputError
 from headrace.realtime.clock import Clock, Pending, Ticking
 from headrace.realtime.limits import Limiter
 from headrace.realtime.robot import Absolute, Feedback, Judge, Mark, Operator, Residual, Robot
-from headrace.realtime.schedule import Plan, Schedule
+from headrace.realtime.schedule import Schedule
 from headrace.spaces import Spaces, conform
 from headrace.v1 import robot_pb2 as pb
 
@@ -56,36 +55,29 @@ class Episode:
         self.ending = pb.Recording(episode=uuid.uuid4().hex, terms=terms)
         """The recording, but for its windows."""
         self._schedule = Schedule(self.ending.episode, self._n, self._limiter.space.shape[0])
+        self._plan, self._decision = self._schedule.hold(), 0
         self._window: pb.Window | None = None
         self._steered = self._let_go = False
         self.frames = self.deadlines = self.missed = 0
-        self.total_reward = 0.0
-
-    @property
-    def starved(self) -> bool:
+        self.starved = False
         """Whether it was given up because no chunks came."""
-        return self._schedule.held > self._executor.rules.hold_windows
 
     def run(self) -> None:
         executor, n = self._executor, self._n
         self._limiter.start(executor.robot.reset(self._seed))
         self._ticking = Ticking(executor.clock, executor.rules.terms.rate_hz, self._seed)
-        plan = self._schedule.hold()
-        for self._decision in count():
-            for slot in range(n):
-                if not self._frame(plan, slot):
-                    return
+        while not self.starved:
+            if not all(map(self._frame, range(n))):
+                return
             if executor.clock.synchronous:
                 assert self._window
                 self._window.MergeFrom(self._decide(self._observe(), self._issued))
             if self._decision + 1 == executor.rules.max_windows or executor.leaving():
                 return
-            self._ticking.wait(self.frames)
-            plan = self._next_plan()
-            self.deadlines, self.missed = self.deadlines + 1, self.missed + plan.missed
-            if self.starved:
-                return
             self.hand_over()
+            self._next_window()
+            self.deadlines, self.missed = self.deadlines + 1, self.missed + self._plan.missed
+            self.starved = self._schedule.held > executor.rules.hold_windows
 
     def hand_over(self) -> None:
         """Passes on the window that has been played, or as much of it as was."""
@@ -105,10 +97,11 @@ class Episode:
         if not self.frames:
             return
         observation = self._observe()
-        self._ticking.wait((self._decision + 1) * self._n)
-        planned = self._limiter.preview(self._next_plan().actions)
-        self._decision += 1
+        if self.frames > self._decision * self._n:  # or the episode ended just as this window was to begin
+            self._next_window()
+        planned = self._limiter.preview(self._plan.actions)
         window = self._decide(observation, planned)
+        window.missed = self.starved
         codec.write(window.issued, planned)
         executor.witness(self._piece(window), self._pending)
         ending.late_frames = self._ticking.late_frames
@@ -116,19 +109,19 @@ class Episode:
             ending.mark = mark.value
         executor.witness(ending, None)
 
-    def _frame(self, plan: Plan, slot: int) -> bool:
+    def _frame(self, slot: int) -> bool:
         """Returns whether the episode goes on."""
-        executor, limiter, ending = self._executor, self._limiter, self.ending
+        executor, limiter, ending, plan = self._executor, self._limiter, self.ending, self._plan
         self._ticking.wait(self.frames)
+        if isinstance(command := executor.operator(), Mark):
+            ending.mark = command.value
+            return False
         observation = self._observe()
         if not slot:
             self._issued, self._seen = limiter.preview(plan.actions), list[Arrays]()
             self._window = self._decide(observation, self._issued)
             self._window.missed = plan.missed
         self._seen.append(observation)
-        if isinstance(command := executor.operator(), Mark):
-            ending.mark = command.value
-            return False
         action, source = self._choose(plan.actions[slot], plan.source, command)
         issued = self._issued[slot] = limiter.issue(action)
         reward, done, success = executor.robot.act(issued) or Feedback()
@@ -138,7 +131,7 @@ class Episode:
         assert self._window
         self._window.sources.append(source)
         self._window.rewards.append(reward)
-        self.frames, self.total_reward, ending.terminated = self.frames + 1, self.total_reward + reward, bool(done)
+        self.frames, ending.terminated = self.frames + 1, bool(done)
         if success is not None:
             ending.success = bool(success)
         return not done
@@ -164,11 +157,14 @@ class Episode:
                 return self._beneath + self._limiter.checked(change, "a residual intervention"), pb.SOURCE_HUMAN
         raise InputError(f"an operator must give Absolute, Residual, a Mark or None, not {command!r:.80}")
 
-    def _next_plan(self) -> Plan:
+    def _next_window(self) -> None:
+        """Waits for its first frame, and plans it with whatever has come by then."""
+        self._ticking.wait((self._decision + 1) * self._n)
         in_time = self._ticking.in_time(self._pending, self._n)
-        plan = self._schedule.follow(self._decision, self._pending.result() if in_time else None)
-        let_go, self._let_go = self._let_go, False
-        return self._schedule.hold()._replace(missed=plan.missed) if let_go else plan
+        self._plan = self._schedule.follow(self._decision, self._pending.result() if in_time else None)
+        if self._let_go:
+            self._plan = self._schedule.hold()._replace(missed=self._plan.missed)
+        self._decision, self._let_go = self._decision + 1, False
 
     def _observe(self) -> Arrays:
         leaves = self._executor.spaces.observation

@@ -215,18 +215,19 @@ class HumanoidWalk(Locomotion):
         "model": MODELS / "humanoid.xml",
         "substeps": 3,
         "gait_hz": 1.5,
-        "averaging_seconds": 0.3,  # a walking pelvis sways, whatever the command
+        "history": 2,
+        "averaging_seconds": 0.1,  # a walking pelvis sways, whatever the command
         "forward": (-0.4, 0.8),
         "sideways": (-0.3, 0.3),
         "turning": (-0.6, 0.6),
         "randomise": {"base_mass": 1.5, "centre_of_mass": 0.05, "push": 0.3},
         "rewards": {
-            "track_velocity": 4.0,
+            "track_velocity": 6.0,
             "track_yaw_rate": 1.5,
             "swing_height": 2.0,
             "tilt": -5.0,
             "pose": -0.3,
-            "fall": -400.0,
+            "fall": -200.0,
         },
     }
 
