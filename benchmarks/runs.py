@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,9 @@ from headrace.launcher import conda
 ROOT = Path(__file__).parent.parent
 PEERS = Path(os.environ.get("HEADRACE_PEERS", ROOT / ".venv-peers"))
 TUNIX = Path(os.environ.get("HEADRACE_TUNIX", ROOT / ".venv-tunix"))
+UNILAB = Path(os.environ.get("HEADRACE_UNILAB", ROOT / ".venv-unilab"))
+KEEP = os.environ.get("HEADRACE_KEEP_RUNS")
+"""A folder in which to keep each run, to look at afterwards."""
 # Both sides may cache their bytecode.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 
@@ -28,7 +31,11 @@ def command(preset: str, run_dir: Path, flags: dict[str, Any]) -> list[str]:
 @contextmanager
 def trained(preset: str, flags: dict[str, Any], cold: bool = False) -> Iterator[tuple[Path, dict[str, Any]]]:
     """The run's directory and summary. A `cold` run finds nothing in the compilation cache, like a user's first."""
-    with tempfile.TemporaryDirectory() as folder:
+    with (
+        nullcontext(tempfile.mkdtemp(prefix=f"{preset}-", dir=KEEP))
+        if KEEP
+        else tempfile.TemporaryDirectory() as folder
+    ):
         run_dir = Path(folder) / "run"
         cache = {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"} if cold else {}
         subprocess.run(command(preset, run_dir, flags), env=ENVIRONMENT | cache, check=True)
@@ -52,6 +59,11 @@ def dropped_share(summary: dict[str, Any]) -> float:
 def peer(library: str, flags: dict[str, Any]) -> dict[str, Any]:
     """What peers/control.py prints."""
     return _peer(PEERS, sys.executable, "requirements.txt", ["control.py", library], flags)
+
+
+def unilab(flags: dict[str, Any]) -> dict[str, Any]:
+    """What peers/robots.py prints."""
+    return _peer(UNILAB, sys.executable, "requirements-robots.txt", ["robots.py"], flags)
 
 
 def tunix(flags: dict[str, Any]) -> dict[str, Any]:

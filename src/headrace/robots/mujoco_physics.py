@@ -19,8 +19,9 @@ class MujocoPhysics:
 
     def __init__(self, scene: Scene, count: int, threads: int) -> None:
         self._scene = scene
-        # A persistent batch starts each step from the stages that ended the last, so current bodies cost nothing.
-        self._batch = batch = Batch(scene.model, count, threads, persistent=True)
+        # Not a persistent one, whose data for every simulation does not fit in a cache: that costs a quarter more.
+        self._batch = batch = Batch(scene.model, count, threads)
+        self._stage = int(mujoco.mjtStage.mjSTAGE_VEL if scene.model.nsensor else mujoco.mjtStage.mjSTAGE_POS)
         self.qpos, self.qvel, self._controls = batch.bind("qpos"), batch.bind("qvel"), batch.bind("ctrl")
         self.body_positions, self.body_orientations = batch.bind("xpos"), batch.bind("xquat")
         self._sensors = batch.bind("sensordata") if scene.model.nsensor else np.zeros((count, 0))
@@ -30,7 +31,7 @@ class MujocoPhysics:
         self._controls[:] = targets
         mujoco_tuning.stop_profiler()
         with suppress(SimulationError):  # its status says which
-            batch.step(nstep=self._scene.substeps, stage=mujoco.mjtStage.mjSTAGE_VEL.value)
+            batch.step(nstep=self._scene.substeps, stage=self._stage)
         broken: Array = mujoco_tuning.diverged(batch) | (batch.status != 0)
         return broken
 

@@ -2,7 +2,7 @@
 <mujoco model="hand">
   <compiler angle="radian"/>
   <size memory="200K"/>
-  <option><flag island="disable"/></option>
+  <option tolerance="1e-5"><flag island="disable"/></option>
   <default>
     <joint axis="0 -1 0" range="-0.2 1.6" armature="0.002" damping="0.01" actuatorfrcrange="-0.7 0.7"/>
     <geom type="capsule" size="0.011" contype="0" conaffinity="2" mass="0.04" rgba="0.1 0.45 0.7 1"/>

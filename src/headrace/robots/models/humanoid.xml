@@ -2,7 +2,7 @@
 <mujoco model="humanoid">
   <compiler angle="radian"/>
   <size memory="200K"/>
-  <option><flag island="disable"/></option>
+  <option tolerance="1e-5"><flag island="disable"/></option>
   <default>
     <joint axis="0 1 0" damping="0.1"/>
     <geom type="capsule" contype="0" conaffinity="0" rgba="0.25 0.27 0.3 1"/>

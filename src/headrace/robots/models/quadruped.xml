@@ -2,7 +2,7 @@
 <mujoco model="quadruped">
   <compiler angle="radian"/>
   <size memory="100K"/>
-  <option><flag island="disable"/></option>
+  <option tolerance="1e-5"><flag island="disable"/></option>
   <default>
     <joint armature="0.01" damping="0.1" axis="0 1 0" actuatorfrcrange="-24 24"/>
     <geom type="capsule" contype="0" conaffinity="0" rgba="0.25 0.27 0.3 1"/>
