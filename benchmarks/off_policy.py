@@ -26,9 +26,8 @@ for seed in range(args.seeds):
     if "speed" in args.parts:
         ours = runs.headrace("sac", CHEETAH | MATCHED | {"seed": seed, "stop.seconds": 30, "algorithm.start_steps": 0})
         theirs = runs.peer("sbx", SBX | {"seed": seed, "seconds": 25})["steps_per_second"]
-        print(
-            f"gradient steps/s: Headrace {ours['steps_per_second']:.0f}, busy {ours['learner_busy']:.1%}; SBX {theirs:.0f}"
-        )
+        rate, busy = ours["steps_per_second"], ours["learner_busy"]
+        print(f"gradient steps/s: Headrace {rate:.0f}, busy {busy:.1%}; SBX {theirs:.0f}")
     if "ours" in args.parts:
         ours = runs.headrace("sac", CHEETAH | {"seed": seed, "stop.mean_return": 5000, "stop.seconds": args.limit})
         print(

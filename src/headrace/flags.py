@@ -51,7 +51,7 @@ def help_text() -> str:
     for kind, keys in kinds_of_keys().items():
         lines.append(f"\nconfig keys for {kind}:")
         for key, field in keys.items():
-            default = "" if field.default in (None, {}, ()) else f" Default: {json.dumps(field.default)}."
+            default = "" if field.default in (None, {}, (), "") else f" Default: {json.dumps(field.default)}."
             text = f"{field.description}{default}".replace("`", "")
             lines += textwrap.wrap(text, 100, initial_indent=f"  --{key}".ljust(32), subsequent_indent=" " * 32)
     return "\n".join(lines)

@@ -9,7 +9,7 @@ import numpy as np
 from headrace import plugins, rpc
 from headrace.chunks import identity
 from headrace.codec import Array, Arrays
-from headrace.errors import HeadraceError, InputError, one_line
+from headrace.errors import HeadraceError, InputError, needs_extra, one_line
 from headrace.realtime_config import RealtimeConfig
 
 
@@ -31,8 +31,8 @@ class BasePolicy:
     def _load(self) -> Callable[[dict[str, Any]], Any]:
         settings = self._settings
         if settings.id.startswith(("ws://", "wss://")):
-            from headrace.chunks.openpi import RemotePolicy
-
+            with needs_extra("realtime"):
+                from headrace.chunks.openpi import RemotePolicy
             return RemotePolicy(settings.id)
         if folder := identity.folder_of(identity.pinned(settings)):
             from headrace.chunks.cloned import ClonedPolicy
