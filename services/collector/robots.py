@@ -71,12 +71,13 @@ class Robots:
         return await self._in_turn(lambda: self._policy.decide(weights, version, request, explore=True))
 
     async def store(self, requests: AsyncIterator[pb.StoreRequest]) -> None:
-        message, size, paced = pb.Recording(), 0, False
+        message, size, request = pb.Recording(), 0, pb.StoreRequest()
         async for request in requests:
             if (size := size + request.ByteSize()) > recording.MAX_BYTES:
                 raise rpc.StatusError(grpc.StatusCode.RESOURCE_EXHAUSTED, "an episode may take 500 MB")
             message.MergeFrom(request.piece)
-            paced |= request.paced
+        if not request.last:  # a relay cannot tell a caller that died from one that finished
+            raise rpc.unavailable("the episode was cut off: its last request must say that it is")
         version, policy = (await self.term.newest.get()).version, self._policy
         episode = await asyncio.to_thread(recording.read, message, policy.terms, policy.shapes)
         for window, observation, issued in zip(message.windows, episode.observations, episode.issued, strict=True):
@@ -84,7 +85,7 @@ class Robots:
                 policy.write(window.proposal, await self._in_turn(policy.propose, observation, issued), version)
         block = await asyncio.to_thread(message.SerializeToString)
         due = await rpc.call(self._buffer.Deposit, DepositRequest(key=message.episode, block=block))
-        if paced:
+        if request.paced:
             await self.term.hold(due.version - self._config.algorithm.max_staleness)
 
     async def _in_turn(self, work: Callable[..., T], *arguments: Any) -> T:

@@ -14,17 +14,17 @@ from itertools import count
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from headrace import checkpoints, compilation, rpc, trees
+from headrace import checkpoints, compilation, rpc
 from headrace.agent_config import AgentConfig
 from headrace.algorithms import State
 from headrace.configure import RunConfig
-from headrace.episodes import score
 from headrace.errors import HeadraceError
 from headrace.realtime_config import RealtimeConfig
 from headrace.run_dir import RunDir
 from headrace.services.learner import transcripts
 from headrace.services.learner.control_device import ControlDevice
 from headrace.services.learner.device import Device, Outcome, Packed, read_metrics
+from headrace.services.learner.keeper import Keeper
 from headrace.services.learner.metrics import MetricsLog
 from headrace.services.learner.progress import Progress, Update
 from headrace.services.learner.publisher import Published, Publisher
@@ -33,7 +33,7 @@ from headrace.services.learner.replay_device import ReplayDevice
 from headrace.spaces import Spaces
 from headrace.v1 import buffer_pb2 as pb
 from headrace.v1.chat_pb2 import STATUS_FAILED, STATUS_TIMED_OUT
-from headrace.waiting import Latest, first
+from headrace.waiting import first
 
 log = logging.getLogger(__name__)
 
@@ -49,14 +49,6 @@ class _Fed(NamedTuple):
     packed: Packed
 
 
-class Snapshot(NamedTuple):
-    """The run as of one committed version."""
-
-    state: State
-    published: Published
-    progress: dict[str, Any]
-
-
 class Loop:
     def __init__(
         self,
@@ -70,10 +62,9 @@ class Loop:
     ) -> None:
         self._run, self._config, self._spaces, self._buffer = run, config, spaces, buffer
         self._publisher, self._progress, self._metrics = publisher, progress, metrics
-        self._committed: Latest[tuple[State, Published]] = Latest()
+        self.keeper = Keeper(run, config, spaces, progress)
         self._unlogged: defaultdict[str, list[float]] = defaultdict(list)
         self._logged = progress.latest
-        self._saving = asyncio.Lock()
         compilation.use_persistent_cache()
         self.compilations = compilation.Compilations()
 
@@ -90,7 +81,7 @@ class Loop:
 
     async def train(self, epoch: int, stopping: asyncio.Event) -> None:
         """Returns at a `stop` key, or soon after `stopping` is set."""
-        state, published = await self._committed.get()
+        state, published = await self.keeper.committed.get()
         fed: asyncio.Queue[_Fed] = asyncio.Queue()
         computed: asyncio.Queue[tuple[_Fed, Outcome]] = asyncio.Queue(1)
 
@@ -128,24 +119,19 @@ class Loop:
             await stopping.wait()
             await asyncio.sleep(_COMMIT_GRACE_SECONDS)
 
-        chores = [self._keep_checkpoints(), self._keep_board()]
+        chores = [self.keeper.keep_latest(), self._keep_board()]
         if isinstance(self._config, AgentConfig):
             chores.append(self._keep_reporting(epoch))
         if self._config.eval.every_steps:
-            chores.append(self._keep_best(self._config.eval.every_steps))
+            chores.append(self.keeper.keep_best(self._config.eval.every_steps, self._publisher, self._metrics))
         try:
             await first(settle(), feed(), compute(state), give_up(), *chores)
         finally:
             self._write_row()
 
-    async def save(self) -> None:
-        """Saves a checkpoint of the latest committed version, if there is any."""
-        if self._committed.value:
-            await self._save(self._snapshot(), best=None)
-
     async def archive_the_rest(self, epoch: int) -> None:
         """Robots' episodes that were stored, but whose turn had not come."""
-        if self._committed.value and isinstance(self._device, RealtimeDevice):
+        if self.keeper.committed.value and isinstance(self._device, RealtimeDevice):
             async for blocks in self._stored(epoch):
                 for block in blocks:
                     await asyncio.to_thread(self._device.keep, block)
@@ -199,7 +185,7 @@ class Loop:
         return skipped
 
     def _publish(self, state: State, published: Published) -> None:
-        self._committed.set((state, published))
+        self.keeper.committed.set((state, published))
         self._publisher.newest.set(published)
 
     def _write_row(self) -> None:
@@ -208,26 +194,6 @@ class Loop:
             self._metrics.write(self._progress.report(self._logged) | means)
             self._unlogged.clear()
             self._logged = self._progress.latest
-
-    def _snapshot(self) -> Snapshot:
-        assert self._committed.value
-        return Snapshot(*self._committed.value, self._progress.save())
-
-    async def _save(self, snapshot: Snapshot, best: dict[str, float] | None) -> None:
-        notes = checkpoints.Notes(snapshot.published.version, self._spaces, snapshot.progress, best)
-        folder, keep = (self._run.best, 1) if best else (self._run.checkpoints, self._config.checkpoint.keep)
-
-        async def write() -> None:
-            async with self._saving:
-                await asyncio.to_thread(lambda: checkpoints.save(folder, trees.flatten(snapshot.state), notes, keep))
-
-        # Shielded, because the thread would write on anyway, and the final save must wait its turn.
-        await asyncio.shield(write())
-
-    async def _keep_checkpoints(self) -> None:
-        while True:
-            await asyncio.sleep(self._config.checkpoint.every_seconds)
-            await self.save()
 
     async def _report_failures(self, epoch: int) -> None:
         """Episodes come with commits. If they are all failing there are none, so this fetches them."""
@@ -248,23 +214,3 @@ class Loop:
         while True:
             await asyncio.sleep(_BOARD_SECONDS)
             await self._metrics.flush_board()
-
-    async def _keep_best(self, every_steps: int) -> None:
-        """One evaluation at a time: any that fall due meanwhile are left out, so training never waits."""
-        best = float("-inf")
-        if (saved := checkpoints.latest(self._run.best)) and (scores := checkpoints.load_notes(saved).scores):
-            best = scores["mean_return"]
-        totals = self._progress.totals
-        due = (totals["env_steps"] // every_steps + 1) * every_steps
-        while True:
-            await self._committed.get(lambda _: totals["env_steps"] >= due)  # noqa: B023
-            snapshot, steps = self._snapshot(), totals["env_steps"]
-            due = (steps // every_steps + 1) * every_steps
-            scores = score(await self._publisher.evaluate(snapshot.published))
-            if not scores:
-                log.warning("no episode of the evaluation could be scored")
-                continue
-            self._metrics.write({"env_steps": steps, "updates": snapshot.progress["updates"], "eval": scores})
-            if scores["mean_return"] > best:
-                best = scores["mean_return"]
-                await self._save(snapshot, scores)

@@ -106,7 +106,8 @@ class RealtimeDevice(Device):
         return state
 
     def _update(self, state: State, batch: _Work) -> tuple[State, Any]:
-        metrics = {"skipped": False}
+        metrics, skips = {}, []
         for chosen, critics_alone in batch.calls:
             state, metrics = self._program(state, rows.gather(batch.snapshot, chosen), np.bool_(critics_alone))
-        return state, metrics
+            skips.append(metrics["skipped"])
+        return state, metrics | {"skipped": any(skips)}

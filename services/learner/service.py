@@ -113,7 +113,7 @@ class Learner:
                 if reason != "interrupted":  # or the other services should wait for a resume
                     await rpc.call(self._buffer.End, pb.EndRequest(epoch=self._epoch))
         if self._loop:
-            await self._loop.save()
+            await self._loop.keeper.save()
             with suppress(TimeoutError):  # they stay in Redis, for a resume
                 await asyncio.wait_for(self._loop.archive_the_rest(self._epoch), _LAST_CALLS_SECONDS)
         if (earlier := self._run.read_summary()).get("updates") == summary["updates"]:

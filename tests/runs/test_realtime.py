@@ -11,6 +11,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 from harness import ENVIRONMENT, ROOT, assert_balanced, headrace, rows, summary, until
@@ -22,6 +23,7 @@ from headrace.chunks.archive import Archive
 from headrace.launcher import redis_server
 from headrace.lerobot import Dataset
 from headrace.v1 import robot_pb2 as pb
+from headrace.v1.robot_pb2_grpc import RobotServiceStub
 
 pytestmark = pytest.mark.slow
 VIRTUAL, TOKEN = realtime.Clock(virtual=True), "sesame"
@@ -239,6 +241,8 @@ def test_a_robot_outlasts_the_learner_redis_and_the_gateway_and_loses_nothing(pr
             played = playing.result()
         finally:
             leaving.set()
+    with grpc.insecure_channel(processes.address("gateway")) as channel, pytest.raises(grpc.RpcError, match="cut off"):
+        RobotServiceStub(channel).Store(iter([pb.StoreRequest(piece=archived(run)[0])]))
     later = realtime.play(Slider(rate_hz=60), processes.address("gateway"), episodes=0, spool=spool)
     assert (later.spooled, list(spool.iterdir()), played.episodes) == (0, [], len(episodes))
     until(lambda: len(archived(run)) == len(episodes))

@@ -99,7 +99,8 @@ class SAC:
             "discount": batch["discount"],
         }
         rounds = settings.gradient_steps // settings.actor_every
-        rows = jax.tree.map(lambda x: x.reshape(rounds, settings.actor_every, -1, *x.shape[1:]), rows)
+        steps = rounds, settings.actor_every, len(batch["reward"]) // settings.gradient_steps
+        rows = jax.tree.map(lambda x: x.reshape(*steps, *x.shape[1:]), rows)
 
         def one_round(state: State, rows: Rows) -> tuple[State, Metrics]:
             state, metrics = jax.lax.scan(self._critic_step, state, rows)

@@ -105,9 +105,9 @@ class Episode:
         codec.write(window.issued, planned)
         executor.witness(self._piece(window), self._pending)
         ending.late_frames = self._ticking.late_frames
-        if not ending.mark and (mark := executor.judge()):
-            ending.mark = mark.value
         executor.witness(ending, None)
+        if not ending.mark and (mark := executor.judge()):
+            executor.witness(pb.Recording(mark=mark.value), None)
 
     def _frame(self, slot: int) -> bool:
         """Returns whether the episode goes on."""

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import grpc
@@ -62,7 +63,8 @@ class Link:
 
     def store(self, pieces: Iterable[pb.Recording], paced: bool) -> None:
         """Raises `grpc.RpcError`."""
-        self._bulk.Store((pb.StoreRequest(piece=piece, paced=paced) for piece in pieces), metadata=self._metadata)
+        requests = (pb.StoreRequest(piece=piece) for piece in pieces)
+        self._bulk.Store(chain(requests, [pb.StoreRequest(paced=paced, last=True)]), metadata=self._metadata)
 
     def close(self) -> None:
         with self._changed:

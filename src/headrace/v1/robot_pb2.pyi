@@ -442,8 +442,11 @@ class StoreRequest(google.protobuf.message.Message):
 
     PIECE_FIELD_NUMBER: builtins.int
     PACED_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
     paced: builtins.bool
-    """For a simulation on a virtual clock: answer only once the learner has caught up."""
+    """On the last request, for a simulation on a virtual clock: answer only once the learner has caught up."""
+    last: builtins.bool
+    """Set on the last request. A stream that ends without it was cut off, and stores nothing."""
     @property
     def piece(self) -> global___Recording: ...
     def __init__(
@@ -451,9 +454,10 @@ class StoreRequest(google.protobuf.message.Message):
         *,
         piece: global___Recording | None = ...,
         paced: builtins.bool = ...,
+        last: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["piece", b"piece"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["paced", b"paced", "piece", b"piece"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["last", b"last", "paced", b"paced", "piece", b"piece"]) -> None: ...
 
 global___StoreRequest = StoreRequest
 
