@@ -86,6 +86,7 @@ def on_the_wall() -> None:
         flags = {"env.count": 0, "algorithm.warm_up_episodes": 5, "algorithm.gradient_steps": 500}  # to keep it busy
         with subprocess.Popen(runs.command("cap", run_dir, flags | {"stop.seconds": args.seconds + 15})) as launcher:
             while not (run_dir / "gateway").exists() or not (address := (run_dir / "gateway").read_text().strip()):
+                assert launcher.poll() is None
                 time.sleep(0.1)
             played = realtime.play(gantry.Cap(), address, spool=Path(folder) / "spool")
             launcher.wait()

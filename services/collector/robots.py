@@ -1,9 +1,12 @@
 """A collector's real-time workload: chunks for robots, and their episodes for the buffer."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+import logging
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
 
 import grpc
 import numpy as np
@@ -13,7 +16,8 @@ from headrace.chunks import recording
 from headrace.chunks.base import BasePolicy
 from headrace.chunks.policy import ChunkPolicy, greeted, rules
 from headrace.chunks.shapes import Shapes
-from headrace.errors import InputError
+from headrace.chunks.turns import Turns
+from headrace.errors import HeadraceError, InputError
 from headrace.play import REAL_TIME_RULE
 from headrace.realtime_config import RealtimeConfig
 from headrace.run_feed import RunFeed
@@ -22,7 +26,8 @@ from headrace.spaces import Spaces
 from headrace.v1 import robot_pb2 as pb
 from headrace.v1.buffer_pb2 import DepositRequest, JoinRequest
 
-T = TypeVar("T")
+log = logging.getLogger(__name__)
+_SPARE_SECONDS = 20.0
 
 
 class Robots:
@@ -32,13 +37,13 @@ class Robots:
         """This loads the base, so call it in a thread."""
         compilation.choose_cpu_threads(small=True)
         self._config, self._buffer, self._feed, self._base = config, buffer, feed, BasePolicy(config)
-        self._thread = ThreadPoolExecutor(1, "base")  # a user's policy need not be thread-safe
+        self._turns, self._complaint = Turns(config.timing), ""
         self.rules, self.term = rules(config, stores=True), Term(config, self)
 
     async def compile(self) -> None:
         """Waits until the first robot has given the run its spaces."""
         shapes = Shapes(await self._feed.spaces())
-        self._policy = await self._in_turn(lambda: ChunkPolicy(self._config, shapes, self._base))
+        self._policy = await self._turns.run(lambda: ChunkPolicy(self._config, shapes, self._base))
 
     def load(self, version: int, weights: bytes) -> Policy:
         return Policy(version, self._policy.on_device(codec.loads(weights)))
@@ -55,20 +60,23 @@ class Robots:
         if not (spaces := self._feed.value and self._feed.value.spaces):
             still = np.zeros((timing.window, shapes.width), np.float32)
             try:
-                proposal = await self._in_turn(self._base, shapes.blank(), still, shapes.width)
+                proposal = await self._turns.run(self._base, shapes.blank(), still, shapes.width)
             except rpc.StatusError as error:  # it has never worked, so waiting is unlikely to help
                 raise InputError(str(error)) from None
             ours = Shapes.of(shapes.robot, proposal.token.size)
             recording.require_fit(ours, timing.window, self.rules.max_windows)
             joined = await rpc.call(self._buffer.Join, JoinRequest(spaces=ours.spaces.to_proto()))
             spaces = Spaces.from_proto(joined.spaces)
-        Shapes(spaces).robot.require_same(shapes.robot)
+        Shapes(spaces).require_robot(shapes)
         recording.require_fit(Shapes(spaces), timing.window, self.rules.max_windows)
         await self.term.newest.get()
 
     async def decide(self, request: pb.DecideRequest) -> pb.DecideResponse:
         version, weights = await self.term.newest.get()
-        return await self._in_turn(lambda: self._policy.decide(weights, version, request, explore=True))
+        with self._logging():
+            return await self._turns.decide(
+                request.episode, partial(self._policy.decide, weights, version, request, True)
+            )
 
     async def store(self, requests: AsyncIterator[pb.StoreRequest]) -> None:
         message, size, request = pb.Recording(), 0, pb.StoreRequest()
@@ -80,13 +88,32 @@ class Robots:
             raise rpc.unavailable("the episode was cut off: its last request must say that it is")
         version, policy = (await self.term.newest.get()).version, self._policy
         episode = await asyncio.to_thread(recording.read, message, policy.terms, policy.shapes)
-        for window, observation, issued in zip(message.windows, episode.observations, episode.issued, strict=True):
-            if not window.HasField("proposal"):
-                policy.write(window.proposal, await self._in_turn(policy.propose, observation, issued), version)
+        await self._propose_again(episode, version)
         block = await asyncio.to_thread(message.SerializeToString)
         due = await rpc.call(self._buffer.Deposit, DepositRequest(key=message.episode, block=block))
         if request.paced:
             await self.term.hold(due.version - self._config.algorithm.max_staleness)
 
-    async def _in_turn(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+    async def _propose_again(self, episode: recording.Recorded, version: int) -> None:
+        """Fills in the proposals that the robot never got. Any that cannot be had only cost the rows that need them."""
+        policy, deadline = self._policy, time.monotonic() + _SPARE_SECONDS
+        for window, seen, issued in zip(episode.message.windows, episode.observations, episode.issued, strict=True):
+            if window.HasField("proposal"):
+                continue
+            while not self._turns.spare and time.monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+            if time.monotonic() >= deadline:
+                return
+            with suppress(HeadraceError), self._logging():
+                policy.write(window.proposal, await self._turns.run(policy.propose, seen, issued), version)
+
+    @contextmanager
+    def _logging(self) -> Iterator[None]:
+        """A robot takes a failed chunk for a late one, so this is where the cause is told."""
+        try:
+            yield
+        except HeadraceError as error:
+            if str(error) != self._complaint:
+                self._complaint = str(error)
+                log.warning("no chunk: %s", error)
+            raise

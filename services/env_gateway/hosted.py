@@ -49,7 +49,9 @@ class Hosted:
             from headrace.services.env_gateway import robot_hosting
 
             if config.env.id:
-                await robot_hosting.host(config, self.feed, self._buffer, self._collector_address, self._draining)
+                await self._play(
+                    [robot_hosting.host(config, self.feed, self._buffer, self._collector_address, self._draining)]
+                )
         elif config.env.id:
             await self._host_control(config)
 

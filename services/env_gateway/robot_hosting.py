@@ -40,8 +40,13 @@ async def host(config: RealtimeConfig, feed: RunFeed, buffer: Any, collector: st
         )
         await together(*(in_thread(seed=seed) for seed in envs.seeds(config.seed, joined.first_slot, config.env.count)))
 
+    async def leave_on_drain() -> None:
+        await draining.wait()
+        leaving.set()
+        await asyncio.Future()
+
     try:
-        await first(play_all(), draining.wait())
+        await first(play_all(), leave_on_drain())
     finally:
         leaving.set()
         threads.shutdown(wait=False)

@@ -87,7 +87,7 @@ async def serve(
         hosted = Hosted(buffer_stub, collector, draining)
         gateway = Gateway(hosted, token, draining)
         if http:
-            from headrace.services.env_hosted.endpoint import Endpoint
+            from headrace.services.env_gateway.endpoint import Endpoint
 
             hosted.endpoint = Endpoint(hosted.feed, partial(serving.authorised, token), draining)
         robots = RobotRelay(hosted.feed, hosted.collector, token, draining)

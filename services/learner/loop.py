@@ -129,10 +129,11 @@ class Loop:
         finally:
             self._write_row()
 
-    async def archive_the_rest(self, epoch: int) -> None:
+    async def archive_the_rest(self, epoch: int, patience: float) -> None:
         """Robots' episodes that were stored, but whose turn had not come."""
         if self.keeper.committed.value and isinstance(self._device, RealtimeDevice):
-            async for blocks in self._stored(epoch):
+            stored = self._stored(epoch)
+            while blocks := await asyncio.wait_for(anext(stored, None), patience):
                 for block in blocks:
                     await asyncio.to_thread(self._device.keep, block)
 

@@ -46,7 +46,7 @@ class RealtimeDevice(Device):
             (_ROUNDS, settings.actor_every, settings.sample_size),
         )
         self._episodes = self._owed = 0
-        self._warm = False
+        self._warm, self._version = False, version
 
     def restore(self, state: State) -> list[Episode]:
         """Reads the archive back into the replay, and returns what its episodes scored."""
@@ -86,7 +86,7 @@ class RealtimeDevice(Device):
             alone = [True] * (0 if self._warm else settings.warm_up_steps // size) + [False] * (self._owed // size)
             self._warm, self._owed = True, self._owed % size
         calls = [(self._random.integers(len(snapshot[1]["here"]), size=self._shape), flag) for flag in alone]
-        oldest = min(window.proposal.version for window in message.windows)
+        oldest = min((w.proposal.version for w in message.windows if w.HasField("proposal")), default=self._version)
         return Packed(_Work(snapshot, calls), oldest, Contents(scores.steps, int(new)), [scores] * new)
 
     def serialise_weights(self, state: State) -> bytes:

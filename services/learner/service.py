@@ -102,6 +102,8 @@ class Learner:
         summary = self._summary(reason)
         with suppress(TimeoutError):  # a checkpoint matters more than the buffer's last word
             async with asyncio.timeout(_LAST_CALLS_SECONDS if self._epoch else 0):
+                if reason != "interrupted":  # or the other services should wait for a resume
+                    await rpc.call(self._buffer.End, pb.EndRequest(epoch=self._epoch))
                 books = await rpc.call(self._buffer.GetLedger, pb.GetLedgerRequest())
                 self._progress.ledger = books.ledger
                 summary["ledger"] = self._progress.report()["ledger"]
@@ -110,12 +112,12 @@ class Learner:
                 for kind in "finished", "stale":
                     if groups := books.counters[f"{kind}_groups"]:
                         summary[f"{kind}_group_seconds"] = books.counters[f"{kind}_group_ms"] / groups / 1000
-                if reason != "interrupted":  # or the other services should wait for a resume
-                    await rpc.call(self._buffer.End, pb.EndRequest(epoch=self._epoch))
         if self._loop:
             await self._loop.keeper.save()
-            with suppress(TimeoutError):  # they stay in Redis, for a resume
-                await asyncio.wait_for(self._loop.archive_the_rest(self._epoch), _LAST_CALLS_SECONDS)
+            try:
+                await self._loop.archive_the_rest(self._epoch, _LAST_CALLS_SECONDS)
+            except TimeoutError:
+                log.warning("the buffer did not answer, so any episodes that it still has wait for a resume")
         if (earlier := self._run.read_summary()).get("updates") == summary["updates"]:
             summary |= {key: earlier[key] for key in RATES if key in earlier}  # this launch made no update to measure
         self._run.write_summary(summary)

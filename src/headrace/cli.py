@@ -153,7 +153,7 @@ def _serve(options: argparse.Namespace, rest: list[str], launched: float) -> int
         ).serve
         if name == "gateway":
             settings["http"] = options.http
-            settings["token"] = os.environ.pop("HEADRACE_TOKEN", None) or None
+            settings["token"] = os.environ.pop("HEADRACE_TOKEN", "").strip() or None
         if name == "buffer":
             settings["redis_url"] = os.environ.get("HEADRACE_REDIS_URL") or "redis://127.0.0.1:6379"
             settings["namespace"] = options.namespace
@@ -208,7 +208,7 @@ def _deploy(options: argparse.Namespace, rest: list[str], launched: float) -> in
         from headrace.chunks.policy import ChunkPolicy
         from headrace.realtime_config import RealtimeConfig
         from headrace.run_dir import RunDir
-    token = os.environ.pop("HEADRACE_TOKEN", None) or None
+    token = os.environ.pop("HEADRACE_TOKEN", "").strip() or None
     run, checkpoint = RunDir.checkpoint_of(options.run_dir)
     if not isinstance(config := run.config(), RealtimeConfig):
         raise InputError("only a real-time run is served: use headrace export for this one")

@@ -173,7 +173,10 @@ class Config(Run):
     algorithm: SerializeAsAny[Algorithm] = Field(default_factory=PPO)
     network: Network = Field(default_factory=Network)
 
-    FIXED: ClassVar = "env.id", "algorithm.name", "algorithm.batch_steps", "algorithm.segment_steps"
+    FIXED: ClassVar = (
+        *("env.id", "algorithm.name", "algorithm.batch_steps", "algorithm.segment_steps"),
+        *("algorithm.critic_hidden", "algorithm.atoms", "algorithm.support"),
+    )
     """The keys that cannot change when a run resumes, besides those of `WEIGHTS`."""
     WEIGHTS: ClassVar = (
         "network.hidden",

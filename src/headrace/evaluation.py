@@ -96,8 +96,8 @@ def evaluate(
 
 
 def _on_top(kwargs: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """The changes come last, since `rewards` and `rewards.pose` are both names, and the later one wins."""
-    kept = {name: value for name, value in kwargs.items() if name not in changes}
+    """`rewards` replaces the run's `rewards.pose` too."""
+    kept = {name: value for name, value in kwargs.items() if not {name, name.partition(".")[0]} & changes.keys()}
     return kept | {name: value for name, value in changes.items() if value is not None}
 
 

@@ -32,7 +32,7 @@ def export(run: str | Path, *, best: bool = False, dtype: str = "float32") -> Pa
         model = LanguageModel(config.model)
         model_files.write(model, model_files.merged(model, checkpoints.load_weights(checkpoint)), draft, dtype)
     elif dtype != "float32":
-        raise InputError("only a language model has a choice of dtype")
+        raise InputError("this run is exported only as float32")
     elif isinstance(config, RealtimeConfig):
         with needs_extra("realtime"):
             from headrace.chunks import dataset

@@ -3,6 +3,7 @@
 import numpy as np
 
 from headrace.codec import Array, Arrays
+from headrace.errors import InputError
 from headrace.segment import read_portion
 
 _KEPT = "sample", "reward", "terminated", "ended"
@@ -31,7 +32,10 @@ class Replay:
         added, finals = read_portion(block, start, stop)
         if not self._arrays:
             like = {key: added[key] for key in (*finals, *_KEPT)}
-            self._arrays = {key: np.empty((self._capacity, *a.shape[1:]), a.dtype) for key, a in like.items()}
+            try:
+                self._arrays = {key: np.empty((self._capacity, *a.shape[1:]), a.dtype) for key, a in like.items()}
+            except MemoryError:
+                raise InputError("algorithm.replay_steps: the replay does not fit in this machine's memory") from None
             self._finals = {key: np.empty((1, *array.shape[1:]), array.dtype) for key, array in finals.items()}
 
         counts = added["ended"].sum(1)

@@ -58,8 +58,15 @@ def channel(target: str) -> grpc.aio.Channel:
 
 def credentials(token: str | None) -> list[tuple[str, str]]:
     """The metadata of a call to a gateway."""
-    token = token or os.environ.get("HEADRACE_TOKEN")
+    token = secret(token or os.environ.get("HEADRACE_TOKEN"), "the token")
     return [("authorization", f"Bearer {token}")] if token else []
+
+
+def secret(value: str | None, name: str) -> str | None:
+    """Fit for a header, without the newline of the file that it came from. A library's own error would quote it."""
+    if not ((value := (value or "").strip()).isascii() and value.isprintable()):
+        raise InputError(f"{name} must be printable ASCII")
+    return value or None
 
 
 async def connected(channel: grpc.aio.Channel, patience: float | None) -> None:

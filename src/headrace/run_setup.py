@@ -1,7 +1,6 @@
 """Settling a run's directory and config, for a new run or a resumed one."""
 
 import json
-import operator
 import re
 import secrets
 import time
@@ -111,6 +110,7 @@ def _require_same(theirs: RunConfig, ours: RunConfig, keys: Iterable[str], where
     if type(theirs) is not type(ours):
         raise InputError(f"algorithm.name is {theirs.algorithm.name!r} {where}, which is another kind of run")
     for key in keys:
-        before, after = (operator.attrgetter(key)(config) for config in (theirs, ours))
+        section, name = key.split(".")
+        before, after = (getattr(getattr(config, section), name, None) for config in (theirs, ours))
         if before != after:
             raise InputError(f"{key} is {json.dumps(before)} {where}, and cannot change to {json.dumps(after)}")

@@ -11,7 +11,8 @@ from headrace import algorithms, configure
 from headrace.algorithms.values import Values
 from headrace.errors import InputError
 from headrace.models import noise
-from headrace.spaces import Spaces
+from headrace.services.learner.replay_device import ReplayDevice
+from headrace.spaces import Privileged, Spaces
 
 SPACES = Spaces(gym.Box(-5, 5, (3,)), gym.Box(-2, 2, (1,)))
 RANDOM = np.random.default_rng(0)
@@ -66,3 +67,18 @@ def test_flashsac_keeps_its_weights_at_fixed_lengths():
 def test_discrete_actions_are_refused():
     with pytest.raises(InputError, match="use ppo"):
         actor_of("sac", Spaces(gym.Box(-5, 5, (3,)), gym.Discrete(2)))
+
+
+@pytest.mark.parametrize("privileged", [False, True])
+@pytest.mark.parametrize("name", ["sac", "td3", "flashsac"])
+def test_an_update_keeps_its_states_shapes_and_only_critics_see_what_is_privileged(name, privileged):
+    parts = {"seen": gym.Box(-5, 5, (3,))} | ({"secret": Privileged(-5, 5, (4,))} if privileged else {})
+    spaces = Spaces(gym.Dict(parts), SPACES.action_space)
+    device = ReplayDevice(configure.build(configure.read(name) | {"env.count": 0}), spaces, 0)
+    state = jax.eval_shape(device._algorithm.init, jax.random.key(0))
+    update = jax.vmap(device._algorithm.update, (None, 0), axis_name=algorithms.DATA)
+    after, _ = jax.eval_shape(update, state, {key: array[None] for key, array in device._example_batch().items()})
+    assert [leaf.shape[1:] for leaf in jax.tree.leaves(after)] == [leaf.shape for leaf in jax.tree.leaves(state)]
+    first = "embed.matrix" if name == "flashsac" else "hidden.0.kernel"
+    assert state["actor"]["params"][first].shape[0] == 3
+    assert state["critic"]["params"][0][first].shape[0] == 3 + 4 * privileged + 1

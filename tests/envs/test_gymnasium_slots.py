@@ -1,5 +1,6 @@
 import threading
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from toy_envs import Counter
@@ -62,3 +63,18 @@ def test_no_two_slots_share_a_seed():
     seeds = [s for seed in range(3) for evaluation in (False, True) for s in envs.seeds(seed, 0, 50, evaluation)]
     assert len(set(seeds)) == len(seeds)
     assert envs.seeds(1, 10, 5) == envs.seeds(1, 0, 15)[10:]
+
+
+def test_a_step_that_says_it_diverged_may_hold_a_nan():
+    class Broken(gym.Env):
+        observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
+
+        def reset(self, seed=None):
+            return np.ones(1), {}
+
+        def step(self, action):
+            return np.full(1, np.nan), np.nan, False, True, {"diverged": np.True_}
+
+    slots = envs.slots(Broken, 2)
+    step = slots.step({"action": np.zeros((2, 1))}).conformed(slots.spaces)
+    assert (step.endings.diverged.tolist(), step.observation["obs"].tolist()) == ([True, True], [[1], [1]])

@@ -1,5 +1,9 @@
 """The timeline's invariants, on the robot's side."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,10 +15,11 @@ from headrace import InputError, codec
 from headrace.chunks import recording
 from headrace.chunks.evaluation import record
 from headrace.chunks.shapes import Shapes
-from headrace.realtime import Absolute, Clock, Limits, Mark, Residual
+from headrace.realtime import Absolute, Clock, Limits, Mark, Residual, clock
+from headrace.realtime.executor import Executor
 from headrace.realtime.limits import Limiter
 from headrace.realtime.robot import spaces_of
-from headrace.v1.robot_pb2 import SOURCE_HOLD, SOURCE_HUMAN, SOURCE_POLICY, SOURCE_TAIL
+from headrace.v1.robot_pb2 import SOURCE_HOLD, SOURCE_HUMAN, SOURCE_POLICY, SOURCE_TAIL, Recording
 
 LETTERS = {SOURCE_POLICY: "p", SOURCE_TAIL: "t", SOURCE_HOLD: "h", SOURCE_HUMAN: "H"}
 
@@ -147,6 +152,57 @@ def test_absolute_and_residual_interventions_that_issue_the_same_give_the_same_e
 def test_a_residual_on_a_hold_does_not_run_away():
     episode = played(without(*range(99)), operator=lambda: Residual([1, 0]))
     assert (episode.issued[:-1] == [1.5, -0.5]).all()
+
+
+def test_a_residual_does_not_keep_a_lost_velocity_going():
+    robot = Slider(mode="velocity")
+    episode = played(without(*range(2, 99)), robot, rules(mode="VELOCITY"), operator=lambda: Residual([0, 0]))
+    assert episode.issued[4].all()
+    assert not episode.issued[5:].any()
+
+
+def test_a_residual_after_an_absolute_intervention_starts_from_where_that_left_off():
+    robot, commands = Slider(), {6: Absolute([40, 40]), 7: Residual([1, 0]), 8: Residual([1, 0])}
+    assert played(robot=robot, operator=lambda: commands.get(len(robot.issued))).issued[2, :, 0].tolist() == [
+        40,
+        41,
+        41,
+    ]
+
+
+def test_frames_that_catch_up_after_a_stall_keep_to_the_speed_limit(monkeypatch):
+    class Stalling(Slider):
+        def act(self, action):
+            times.append(now[0])
+            now[0] += 0.4 if len(self.issued) == 5 else 0.0001
+            return super().act(action)
+
+    now, times = [100.0], []
+    wall = SimpleNamespace(monotonic=lambda: now[0], sleep=lambda seconds: now.__setitem__(0, now[0] + seconds))
+    monkeypatch.setattr(clock, "time", wall)
+    episode = played(robot=(robot := Stalling(max_speed=0.5)), clock=Clock())
+    assert (np.abs(np.diff(robot.issued, axis=0)).max(1) <= 0.5 * np.diff(times) + 1e-9).all()
+    assert times[-1] - times[0] == pytest.approx(29 / 30)  # the grid has not shifted
+    assert episode.message.late_frames >= 10
+
+
+def test_the_final_observation_precedes_the_stop_and_a_failing_stop_loses_no_mark():
+    class Parking(Slider):
+        def stop(self):
+            self.issued, broken = [], self.frames
+            if broken:
+                raise OSError
+
+    assert codec.read(record(Parking(), rules(), answer, 0).windows[-1].observation["frame"]) == 30
+    robot, whole = Parking(frames=99), Recording()
+    ask = partial(ThreadPoolExecutor(1).submit, answer)
+    executor = Executor(
+        robot, spaces_of(robot), rules(), Clock(virtual=True), ask, lambda piece, _: whole.MergeFrom(piece)
+    )
+    executor.operator = lambda: Mark.DISCARD if len(robot.issued) == 4 else None
+    with pytest.raises(OSError):
+        executor.play(0)
+    assert (whole.mark, [len(window.sources) for window in whole.windows]) == (Mark.DISCARD.value, [3, 1])
 
 
 @pytest.mark.parametrize(("mark", "bonus"), [(Mark.SUCCESS, 1), (Mark.FAILURE, 0), (Mark.DISCARD, 0)])

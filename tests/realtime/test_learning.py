@@ -1,5 +1,8 @@
 """The invariants of the residual, the rows and the losses."""
 
+import asyncio
+import threading
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +19,7 @@ from headrace.chunks import recording, rows
 from headrace.chunks.base import BasePolicy
 from headrace.chunks.evaluation import record
 from headrace.chunks.shapes import Shapes, shrink
+from headrace.chunks.turns import Turns
 from headrace.realtime import Absolute, Residual
 from headrace.realtime.robot import spaces_of
 from headrace.v1 import robot_pb2 as pb
@@ -108,6 +112,26 @@ def test_nan_in_the_bases_discarded_slots_changes_no_row(parts, monkeypatch):
     clean = batch_of(algorithm, episode_of(policy, shaken(state), True))
     monkeypatch.setattr(policy._base, "_policy", lambda seen: np.where(np.arange(12)[:, None] < 6, ramp(seen), np.nan))
     jax.tree.map(np.testing.assert_array_equal, batch_of(algorithm, episode_of(policy, shaken(state), True)), clean)
+
+
+def test_a_window_that_has_no_proposal_costs_only_the_rows_that_need_one(parts):
+    message = episode_of(parts[0], parts[2]).message
+    message.windows[4].ClearField("proposal")
+    batch = batch_of(parts[1], recording.read(message, parts[0].terms, SHAPES))
+    assert (batch["now"]["obs/robot/frame"] / 3).tolist() == [0, 1, 2, 5, 6, 7, 8, 9]
+
+
+def test_a_decision_that_was_overtaken_is_dropped_so_that_the_newest_is_not_late_too():
+    async def three_at_once():
+        turns, busy = Turns(config().timing), threading.Event()
+        first = asyncio.ensure_future(turns.run(busy.wait))
+        waiting = [asyncio.ensure_future(turns.decide(name, lambda n=n: n)) for n, name in enumerate("aab")]
+        await asyncio.sleep(0)
+        busy.set()
+        return (await asyncio.gather(first, *waiting, return_exceptions=True))[1:]
+
+    overtaken, *others = asyncio.run(three_at_once())
+    assert (str(overtaken), others) == ("the base policy is too slow", [1, 2])
 
 
 def test_smoothness_counts_the_boundary_between_chunks(parts):
@@ -203,6 +227,7 @@ def test_data_of_another_window_rate_or_base_is_refused(change, message, parts):
     ("spoil", "message"),
     [
         (lambda m: m.windows[1].rewards.__setitem__(0, np.nan), "reward is not finite"),
+        (lambda m: m.windows[1].rewards.__setitem__(0, 1e30), "reward is beyond"),
         (lambda m: m.windows[1].rewards.pop(), "one reward"),
         (lambda m: m.windows[1].sources.pop(), "windows of 3 frames"),
         (lambda m: m.windows[1].sources.__setitem__(0, 9), "known source"),

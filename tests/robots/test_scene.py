@@ -95,6 +95,32 @@ def test_a_robot_that_is_fixed_to_the_world_is_set_free_to_walk(tmp_path):
     assert fixed.feet.standing_height == pytest.approx(2 * 0.21 * np.cos(0.8) + 0.022)
 
 
+def test_joints_that_are_left_out_are_held_at_home():
+    task = HumanoidWalk(joints=HumanoidWalk().scene.joints[:12], home={"*elbow": -1.5})
+    task.reset(seed=0)
+    for _ in range(15):
+        task.step(np.zeros(12))
+    assert task.physics.qpos[0, task.scene.named("joint", "left_elbow").qposadr] == pytest.approx(-1.5, abs=0.15)
+    assert {"name": "left_elbow", "home": -1.5, "stiffness": 30, "damping": 1.5} in task.manifest()["held_joints"]
+
+
+def test_a_flag_goes_on_top_of_a_table_and_a_table_on_top_of_a_number():
+    task = Quadruped(**{"randomise.push": 1, "randomise": {"push": 0.3}, "damping": {"*calf": 1}})
+    assert (task.settings.randomise.push, task.scene.servos.damping[:3].tolist()) == (1, [0.5, 0.5, 1])
+
+
+@pytest.mark.parametrize("terrain", ["flat", "rough"])
+def test_a_model_may_have_an_empty_root_and_list_its_contacts_with_its_own_floor(terrain, tmp_path):
+    text = (MODELS / "quadruped.xml").read_text().replace('conaffinity="1"', "").replace("<freejoint/>", "")
+    text = text.replace("<worldbody>", '<worldbody><geom name="floor" type="plane" size="1 1 1"/><body><freejoint/>')
+    feet = [f"{end}_{side}_foot" for end in ("front", "rear") for side in ("left", "right")]
+    pairs = "".join(f'<pair geom1="floor" geom2="{foot}"/>' for foot in feet)
+    (tmp_path / "robot.xml").write_text(text.replace("</worldbody>", f"</body></worldbody><contact>{pairs}</contact>"))
+    task = Quadruped(model=tmp_path / "robot.xml", terrain=terrain)
+    task.reset(seed=0)
+    assert not any(task.step(np.zeros(12))[2] for _ in range(25))
+
+
 def frames(text, folder):
     (folder / "clip.csv").write_text(text, newline="")
     return HumanoidTrack(clip=folder / "clip.csv").manifest()["clip"]
@@ -105,14 +131,19 @@ def test_a_clip_reads_the_same_however_it_was_saved(tmp_path):
     assert len(clean["positions"]) == 501
     assert clean["positions"][100] == [float(word) for word in CLIP.splitlines()[51].split(",")[8:]]
     backwards = "\n".join(",".join(line.split(",")[::-1]) for line in CLIP.splitlines())
-    for text in "\ufeff" + CLIP.replace("\n", "\r\n\r\n"), CLIP.replace(",", ";").upper() + ";;\n", backwards:
+    for text in (
+        "\ufeff" + CLIP.replace("\n", "\r\n\r\n"),
+        CLIP.replace(",", ";").upper() + ";;\n",
+        backwards,
+        CLIP.replace("\n", ",\n"),
+    ):
         assert frames(text, tmp_path) == clean
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("waist", "spine", "no column 'waist'"),
+        ("waist", "spine", "the column 'waist' once"),
         ("\n0.04,", "\n0,", "times that increase"),
         ("\n0.04,", "\nsoon,", "line 3, could not convert .*soon"),
         ("\n0.04,", "\nnan,", "line 3, has a value that is not finite"),

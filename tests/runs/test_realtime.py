@@ -62,7 +62,7 @@ def test_cap_learns(trained):
     learned, result = api.evaluate(trained, episodes=100), summary(trained)
     assert 0.05 <= base["success_rate"] <= 0.45
     assert learned["success_rate"] >= 0.8
-    assert learned["measures"]["rms_jerk"] < 1.3 * base["measures"]["rms_jerk"]
+    assert learned["measures"]["rms_jerk"] < base["measures"]["rms_jerk"]
     assert (result["stop_reason"], result["episodes"], result["env_steps"]) == ("episodes", 220, 220 * 54)
     assert (result["deadlines"], result["missed_deadlines"], result["compilations_after_warm_up"]) == (220 * 8, 0, 0)
     assert result["ledger"]["dropped"] == {}

@@ -31,7 +31,18 @@ def test_a_users_own_task_learns_with_a_privileged_critic_and_logs_its_terms(tmp
 
 @pytest.mark.slow
 def test_diverged_simulations_are_counted_and_never_trained_on(tmp_path):
-    flags = "--network.hidden", 8, "--algorithm.critic_hidden", 8, "--stop.updates", 12, "--algorithm.start_steps", 0
+    flags = (
+        "--network.hidden",
+        8,
+        "--algorithm.critic_hidden",
+        8,
+        "--stop.updates",
+        12,
+        "--algorithm.start_steps",
+        0,
+        "--algorithm.gamma",
+        0,
+    )
     done = headrace("train", "sac", "--env.id", "toy_robots:Fragile", "--run-dir", tmp_path, *flags)
     assert done.returncode == 0, done.stderr
     result = summary(tmp_path)
@@ -39,8 +50,8 @@ def test_diverged_simulations_are_counted_and_never_trained_on(tmp_path):
     assert (result["skipped_updates"], result["ledger"]["dropped"]) == (0, {})
     assert_balanced(result["ledger"])
     state = checkpoints.load_state(checkpoints.latest(tmp_path / "checkpoints"))
-    # A diverged step's reward is 0, and any other's is 0.02, so no return so far can be less.
-    assert state["returns/normaliser/mean"] > 0.02
+    # A diverged step's reward is 0, and any other's is 0.02.
+    assert state["returns/normaliser/mean"] == pytest.approx(0.02)
     assert state["privileged/mean"].tolist() == [7]
 
 

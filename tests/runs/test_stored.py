@@ -31,3 +31,13 @@ def test_a_stored_agent_run_scores_exports_and_resumes(stored, tmp_path):
     assert after["endings"]["done"] > before["endings"]["done"]
     assert after["ledger"]["trained"] == before["ledger"]["trained"] + 16
     assert_balanced(after["ledger"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", sorted(STORED.glob("format-?-realtime")), ids=lambda path: path.name)
+def test_a_stored_real_time_run_scores_and_resumes_with_all_its_episodes(stored, tmp_path):
+    run, kept = shutil.copytree(stored, tmp_path / "run"), len(list(stored.glob("episodes/*")))
+    assert headrace.evaluate(run, episodes=50, base=True)["success_rate"] == pytest.approx(0.36, abs=0.15)
+    after = headrace.train(resume=True, quiet=True, run_dir=run, stop={"episodes": kept + 2}).summary
+    assert (after["updates"], after["env_steps"]) == (summary(stored)["updates"] + 2, 54 * (kept + 2))
+    assert_balanced(after["ledger"])

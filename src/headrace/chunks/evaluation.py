@@ -48,7 +48,7 @@ def play_checkpoint(
 
 def play(policy: ChunkPolicy, weights: Any, robot: Robot, seeds: Iterable[int]) -> list[Episode]:
     """With no exploration, no late chunks and no human. Without weights, this is the base alone."""
-    policy.shapes.robot.require_same(greeted(policy.config, greeting(robot, spaces_of(robot))).robot)
+    policy.shapes.require_robot(greeted(policy.config, greeting(robot, spaces_of(robot))))
     terms, played = rules(policy.config, stores=True), []
     for seed in seeds:
         message = envs.blamed(lambda: record(robot, terms, lambda r: policy.decide(weights, 0, r, False), seed))  # noqa: B023

@@ -63,7 +63,8 @@ class RemotePolicy:
         return unpack(reply)
 
     def _connect(self) -> ClientConnection:
-        headers = {"Authorization": f"Api-Key {key}"} if (key := os.environ.get("OPENPI_API_KEY")) else {}
+        key = rpc.secret(os.environ.get("OPENPI_API_KEY"), "OPENPI_API_KEY")
+        headers = {"Authorization": f"Api-Key {key}"} if key else {}
         options: dict[str, Any] = {"compression": None, "max_size": rpc.OUTSIDE_MESSAGE_BYTES, "proxy": None}
         self._open.close()
         socket: ClientConnection = self._open.enter_context(

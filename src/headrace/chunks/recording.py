@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.chunks import identity
-from headrace.chunks.shapes import Shapes
+from headrace.chunks.shapes import Shapes, moderate
 from headrace.codec import Array, Arrays
 from headrace.errors import InputError
-from headrace.spaces import finite, read_array
+from headrace.realtime.robot import MAX_REWARD
+from headrace.spaces import read_array
 from headrace.v1 import robot_pb2 as pb
 from headrace.v1.play_pb2 import Episode
 from headrace.v1.tensor_pb2 import Tensor
@@ -65,7 +66,7 @@ def read(message: pb.Recording, terms: pb.Terms, shapes: Shapes) -> Recorded:
         vectors = {name: leaf.shape for name, leaf in shapes.leaves.items() if leaf.dtype != np.uint8 and count}
         later.append({name: _numbers(window.later[name], name, count - 1, *shape) for name, shape in vectors.items()})
         proposals.append(_proposal(window.proposal, n, shapes) if window.HasField("proposal") else None)
-    finite(rewards, "a reward")
+    moderate(rewards, "a reward", MAX_REWARD)
 
     success = message.success if message.HasField("success") else None
     marked = message.mark in (pb.MARK_SUCCESS, pb.MARK_FAILURE)
@@ -87,7 +88,7 @@ def read(message: pb.Recording, terms: pb.Terms, shapes: Shapes) -> Recorded:
 
 
 def _numbers(tensor: Tensor, name: str, *shape: int) -> Array:
-    return finite(read_array(tensor, name, shape), name)
+    return moderate(read_array(tensor, name, shape), name)
 
 
 def _proposal(message: pb.Proposal, n: int, shapes: Shapes) -> tuple[Array, Array]:

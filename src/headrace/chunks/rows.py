@@ -38,18 +38,20 @@ class Rows:
     def add(self, episode: Recorded) -> int:
         """Returns how many rows that made."""
         reward, discount, ahead = backups(episode, self._gamma, self._windows)
-        if not (count := len(reward)):
+        known = np.array([proposal is not None for proposal in episode.proposals])
+        decisions = np.flatnonzero(known[: len(reward)] & known[np.arange(len(reward)) + ahead])
+        if not decisions.size:
             return 0
-        situations = []
+        stand_in, situations = next(filter(None, episode.proposals)), []
         for observation, proposal, issued in zip(episode.observations, episode.proposals, episode.issued, strict=True):
-            assert proposal
-            situations.append(self._residual.situation(observation, proposal[1], proposal[0], issued))
-        here = self._situations.size + np.arange(count)
+            reference, token = proposal or stand_in  # no row uses more of such a window than what it issued
+            situations.append(self._residual.situation(observation, token, reference, issued))
+        here = self._situations.size + decisions
         self._situations.extend({key: np.stack([one[key] for one in situations]) for key in situations[0]})
-        human = episode.sources[1 : count + 1] == SOURCE_HUMAN
-        backup = {"reward": reward.astype(np.float32), "discount": discount.astype(np.float32)}
-        self._decisions.extend({"here": here, "next": here + ahead, "human": human, **backup})
-        return count
+        human = episode.sources[decisions + 1] == SOURCE_HUMAN
+        backup = {"reward": reward[decisions].astype(np.float32), "discount": discount[decisions].astype(np.float32)}
+        self._decisions.extend({"here": here, "next": here + ahead[decisions], "human": human, **backup})
+        return decisions.size
 
     def snapshot(self) -> tuple[Arrays, Arrays]:
         return self._situations.view(), self._decisions.view()

@@ -2,12 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 import numpy as np
@@ -17,6 +15,7 @@ from websockets.exceptions import ConnectionClosed
 from headrace import rpc, serving
 from headrace.chunks import openpi
 from headrace.chunks.policy import ChunkPolicy, greeted, rules
+from headrace.chunks.turns import Turns
 from headrace.codec import Array
 from headrace.errors import HeadraceError, InputError
 from headrace.serving import Context, until_draining
@@ -24,26 +23,27 @@ from headrace.spaces import finite
 from headrace.v1 import robot_pb2 as pb
 from headrace.v1 import robot_pb2_grpc
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
 class Deployment(robot_pb2_grpc.RobotServiceServicer):
     def __init__(self, policy: ChunkPolicy, weights: Any, token: str | None, draining: asyncio.Event) -> None:
         self._policy, self._weights, self._token, self._draining = policy, weights, token, draining
-        self._thread = ThreadPoolExecutor(1, "base")
+        self._turns = Turns(policy.config.timing)
 
     async def Attend(self, request: pb.AttendRequest, context: Context) -> None:  # type: ignore[override]
         async with serving.statuses(context):
             serving.authenticate(context, self._token)
-            self._policy.shapes.robot.require_same(greeted(self._policy.config, request).robot)
+            self._policy.shapes.require_robot(greeted(self._policy.config, request))
             await context.write(rules(self._policy.config, stores=False))
             await until_draining(self._draining)
 
     async def Decide(self, request: pb.DecideRequest, context: Context) -> pb.DecideResponse:
         async with serving.statuses(context):
             serving.authenticate(context, self._token)
-            return await self._in_turn(self._policy.decide, self._weights, 0, request, False)
+            return await self._turns.decide(
+                request.episode, partial(self._policy.decide, self._weights, 0, request, False)
+            )
 
     async def Store(self, requests: Any, context: Context) -> pb.StoreResponse:
         async with serving.statuses(context):
@@ -65,7 +65,7 @@ class Deployment(robot_pb2_grpc.RobotServiceServicer):
             )
             try:
                 async for message in socket:
-                    actions, last = await self._in_turn(self._answer, openpi.unpack(message), last)
+                    actions, last = await self._turns.run(self._answer, openpi.unpack(message), last)
                     await socket.send(openpi.pack({"actions": actions.astype(np.float32)}))
             except HeadraceError as error:
                 await socket.send(str(error))
@@ -88,10 +88,8 @@ class Deployment(robot_pb2_grpc.RobotServiceServicer):
             committed = proposal.chunk[: residual.n].copy()
             committed[:, residual.free] += 0 if last is None else residual.bound * last
         correction = policy.correct(self._weights, observation, proposal, committed)
-        return np.concatenate([committed, residual.apply(proposal.chunk, correction)[residual.n :]]), correction
-
-    async def _in_turn(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+        chunk = np.concatenate([committed, residual.apply(proposal.chunk, correction)[residual.n :]])
+        return chunk[np.isfinite(chunk).all(1).cumprod(dtype=bool)], correction
 
 
 async def serve(

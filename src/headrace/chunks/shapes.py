@@ -7,7 +7,7 @@ import numpy as np
 
 from headrace.codec import Array, Arrays
 from headrace.errors import InputError
-from headrace.spaces import Leaf, Spaces, conform, read_array
+from headrace.spaces import Leaf, Spaces, conform, finite, read_array
 
 MAX_ACTION_WIDTH, MAX_TOKEN = 256, 2**16
 
@@ -41,6 +41,11 @@ class Shapes:
         parts |= {"token": gym.spaces.Box(-np.inf, np.inf, (token_size,))} if token_size else {}
         return cls(Spaces(gym.spaces.Dict(parts), robot.action_space))
 
+    def require_robot(self, other: "Shapes") -> None:
+        """A robot's limits are its own affair, so they may differ."""
+        theirs = self.robot.action_space if other.width == self.width else other.robot.action_space
+        self.robot.require_same(Spaces(other.robot.observation_space, theirs))
+
     def blank(self) -> Arrays:
         return {name: np.zeros(leaf.shape, leaf.dtype) for name, leaf in self.leaves.items()}
 
@@ -55,7 +60,16 @@ class Shapes:
             array = np.asarray(observation.get(name))
             if array.shape != leaf.shape or array.dtype.kind not in "biuf":
                 raise InputError(f"the observation needs {name!r}, as numbers of shape {leaf.shape}")
+            if array.dtype != np.uint8:
+                moderate(array, name)
         return conform(self.leaves, {name: np.asarray(observation[name]) for name in self.leaves})
+
+
+def moderate(array: Array, name: str, most: float = 1e12) -> Array:
+    """As float32. An archived episode is trained on for good, so one huge number would spoil the run for good."""
+    if np.abs(array := finite(array, name)).max(initial=0) > most:
+        raise InputError(f"{name} is beyond +-{most:g}")
+    return array
 
 
 def shrunk_shape(shape: tuple[int, ...], side: int) -> tuple[int, int, int]:

@@ -47,12 +47,16 @@ class GymnasiumSlots:
 
         ended = np.flatnonzero(np.logical_or(terminated, truncated))
         successes = [infos[slot].get("is_success", infos[slot].get("success")) for slot in ended]
+        diverged = np.array([_is_true(infos[slot].get("diverged")) for slot in ended])
+        for array in reward, *observation.values():
+            if array.dtype == np.float32:
+                array[ended[diverged]] = 0
         endings = Endings(
             ended,
             np.array(terminated, bool).ravel()[ended],
             {key: array[ended] for key, array in observation.items()},
             np.array([bool(won) for won in successes]) if any(won is not None for won in successes) else None,
-            diverged=np.array([infos[slot].get("diverged") is True for slot in ended]),
+            diverged=diverged,
         )
         for key, fresh in stack(self.spaces.observation, self._each(lambda slot: envs[slot].reset()[0], ended)).items():
             observation[key][ended] = fresh
@@ -62,6 +66,10 @@ class GymnasiumSlots:
         self._each(lambda slot: self._envs[slot].close(), self._all)
         for thread in self._threads:
             thread.shutdown()
+
+
+def _is_true(flag: object) -> bool:
+    return isinstance(flag, bool | np.bool_) and bool(flag)
 
 
 def stack(leaves: Mapping[str, Leaf], observations: Sequence[Any]) -> Arrays:

@@ -35,6 +35,8 @@ class Child:
         with self.log.open("rb") as file:
             file.seek(max(self.log_start, self.log.stat().st_size - 2**16))
             lines = file.read().decode(errors="replace").strip().splitlines()
+        # JAX puts a notice after the error, in its tracebacks.
+        lines = [line for line in lines if line.strip("-") and "JAX_TRACEBACK_FILTERING" not in line]
         said = next((line.removeprefix(PREFIX) for line in reversed(lines) if line.startswith(PREFIX)), None)
         if said and status == InputError.status:
             return InputError(said)

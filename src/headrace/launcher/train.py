@@ -98,7 +98,7 @@ def launch(
             with display, Children(run.logs, [lock.fileno()]) as family:
                 _supervise(Ring(family, run, config, launched, resume), run, display, signals)
         except HeadraceError as error:
-            if display.latest or not isinstance(error, InputError):
+            if display.latest or (run.episodes.exists() and not resume) or not isinstance(error, InputError):
                 run.write_summary(outcome() | {"stop_reason": "failed", "error": str(error)})
             elif resume:  # refused before any update, so the run is left as it was found
                 for path, contents in before.items():

@@ -32,15 +32,20 @@ class Ticking:
 
     def __init__(self, clock: Clock, rate_hz: float, seed: int) -> None:
         self._clock, self._period, self._drill = clock, 1 / rate_hz, random.Random(seed)
-        self._start = time.monotonic()
+        self._start, self._issued = time.monotonic(), 0.0
         self.late_frames = 0
 
     def wait(self, frame: int) -> None:
         if not self._clock.virtual:
             time.sleep(max(0.0, self._start + frame * self._period - time.monotonic()))
 
-    def issued(self, frame: int) -> None:
-        self.late_frames += not self._clock.virtual and time.monotonic() > self._start + (frame + 1) * self._period
+    def issuing(self, frame: int) -> float:
+        """Notes that the frame goes out now. Returns the share of a frame, up to 1, that has passed since the last."""
+        if self._clock.virtual:
+            return 1.0
+        before, self._issued = self._issued, time.monotonic()
+        self.late_frames += self._issued > self._start + (frame + 1) * self._period
+        return min(1.0, (self._issued - before) / self._period)
 
     def in_time(self, pending: Pending, frames: int) -> bool:
         """Whether a chunk that was asked for so many frames ago counts as here."""

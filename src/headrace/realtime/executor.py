@@ -1,6 +1,5 @@
 """The chunk executor: one episode, frame by frame. Training, evaluation and deployment all run this loop."""
 
-import math
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from headrace.envs.gymnasium_slots import stack
 from headrace.errors import InputError
 from headrace.realtime.clock import Clock, Pending, Ticking
 from headrace.realtime.limits import Limiter
-from headrace.realtime.robot import Absolute, Feedback, Judge, Mark, Operator, Residual, Robot
+from headrace.realtime.robot import MAX_REWARD, Absolute, Feedback, Judge, Mark, Operator, Residual, Robot
 from headrace.realtime.schedule import Schedule
 from headrace.spaces import Spaces, conform
 from headrace.v1 import robot_pb2 as pb
@@ -39,12 +38,16 @@ class Executor:
         episode = Episode(self, seed)
         try:
             episode.run()
+            final = episode.last_look()
         finally:
             try:
                 self.robot.stop()
             finally:
                 episode.hand_over()
-        episode.close()
+                if episode.frames:  # now, so that no later failure can lose a mark
+                    self.witness(episode.ending, None)
+        if episode.frames:
+            episode.close(final)
         return episode
 
 
@@ -57,7 +60,8 @@ class Episode:
         self._schedule = Schedule(self.ending.episode, self._n, self._limiter.space.shape[0])
         self._plan, self._decision = self._schedule.hold(), 0
         self._window: pb.Window | None = None
-        self._steered = self._let_go = False
+        self._steering: type | None = None
+        self._let_go = False
         self.frames = self.deadlines = self.missed = 0
         self.starved = False
         """Whether it was given up because no chunks came."""
@@ -91,12 +95,15 @@ class Episode:
             codec.write(window.issued, self._issued)
             self._executor.witness(self._piece(window), self._pending)
 
-    def close(self) -> None:
+    def last_look(self) -> Arrays:
+        """The final observation, once the last action has had its frame, and before `stop` moves anything."""
+        self._ticking.wait(self.frames)
+        self.ending.late_frames = self._ticking.late_frames
+        return self._observe()
+
+    def close(self, observation: Arrays) -> None:
         """Adds a window with no frames: the final observation, and what was planned next."""
         executor, ending = self._executor, self.ending
-        if not self.frames:
-            return
-        observation = self._observe()
         if self.frames > self._decision * self._n:  # or the episode ended just as this window was to begin
             self._next_window()
         planned = self._limiter.preview(self._plan.actions)
@@ -104,8 +111,6 @@ class Episode:
         window.missed = self.starved
         codec.write(window.issued, planned)
         executor.witness(self._piece(window), self._pending)
-        ending.late_frames = self._ticking.late_frames
-        executor.witness(ending, None)
         if not ending.mark and (mark := executor.judge()):
             executor.witness(pb.Recording(mark=mark.value), None)
 
@@ -123,15 +128,20 @@ class Episode:
             self._window.missed = plan.missed
         self._seen.append(observation)
         action, source = self._choose(plan.actions[slot], plan.source, command)
-        issued = self._issued[slot] = limiter.issue(action)
-        reward, done, success = executor.robot.act(issued) or Feedback()
-        self._ticking.issued(self.frames)
-        if not math.isfinite(reward):
-            raise InputError(f"a reward must be finite, not {reward}")
+        issued = self._issued[slot] = limiter.issue(action, self._ticking.issuing(self.frames))
         assert self._window
-        self._window.sources.append(source)
-        self._window.rewards.append(reward)
-        self.frames, ending.terminated = self.frames + 1, bool(done)
+        self._window.sources.append(source)  # first, for it may have moved the robot even if `act` then fails
+        self._window.rewards.append(0)
+        self.frames += 1
+        if (
+            not isinstance(feedback := executor.robot.act(issued) or Feedback(), tuple)
+            or not abs(feedback[0]) <= MAX_REWARD
+        ):
+            raise InputError(
+                f"act must return None, or a Feedback with a reward within +-{MAX_REWARD:g}: not {feedback!r:.80}"
+            )
+        self._window.rewards[-1], done, success = Feedback(*feedback)
+        ending.terminated = bool(done)
         if success is not None:
             ending.success = bool(success)
         return not done
@@ -139,15 +149,16 @@ class Episode:
     def _choose(
         self, planned: Array | None, source: pb.Source.ValueType, command: Absolute | Residual | None
     ) -> tuple[Array | None, pb.Source.ValueType]:
-        if command is None and self._steered:
+        before, self._steering = self._steering, type(command) if command is not None else None
+        # Whatever was planned before an absolute intervention is for another pose, even if a residual one follows.
+        if before and before is not self._steering and self._steering is not Absolute:
             self._let_go = True
         if self._let_go:
             planned = None
         if planned is not None:
             self._beneath = planned
-        elif not self._steered:  # or a correction would be added to a hold again at every frame
-            self._beneath = self._limiter.hold()
-        self._steered = command is not None
+        elif before is not Residual or self._executor.robot.limits.mode != "position":
+            self._beneath = self._limiter.hold()  # a held position has the correction in it already
         match command:
             case None:
                 return planned, pb.SOURCE_HOLD if planned is None else source

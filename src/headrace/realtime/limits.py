@@ -38,6 +38,8 @@ class Limiter:
     def __init__(self, limits: Limits, rate_hz: float) -> None:
         if limits.mode not in get_args(Mode):
             raise InputError(f"the action mode must be one of {', '.join(get_args(Mode))}, not {limits.mode!r}")
+        if not (np.isreal(rate_hz) and rate_hz > 0):
+            raise InputError(f"a robot's rate_hz must be a number above 0, not {rate_hz!r}")
         try:
             bounds = np.array(np.broadcast_arrays(limits.low, limits.high, limits.max_speed), np.float64)
         except (ValueError, TypeError):
@@ -48,7 +50,7 @@ class Limiter:
             raise InputError("limits need a finite low < high, and a max_speed > 0, for each part of an action")
         self._low, self._high, self._step = bounds[0], bounds[1], bounds[2] / rate_hz
         self._absolute, self._unit = limits.mode == "position", 1 / rate_hz if limits.mode == "velocity" else 1.0
-        self._position = self._low
+        self._position, self._is_velocity = self._low, limits.mode == "velocity"
 
     @property
     def space(self) -> gym.spaces.Box:
@@ -70,11 +72,14 @@ class Limiter:
     def hold(self) -> Array:
         return np.array(self._position) if self._absolute else np.zeros(self._position.shape)
 
-    def issue(self, action: Array | None) -> Array:
-        """The nearest allowed action; None holds. A robot that starts out of range returns at its most speed."""
+    def issue(self, action: Array | None, share: float = 1.0) -> Array:
+        """The nearest allowed action; None holds. A robot that starts out of range returns at its most speed.
+
+        `share` is how much of a frame has truly passed since the last, so that catching up is no faster.
+        """
         if action is None:
             return self.hold()
-        here, step = self._position, self._step
+        here, step = self._position, self._step * (1.0 if self._is_velocity else share)
         if self._absolute:
             self._position = _within(_within(action, self._low, self._high), here - step, here + step)
             return np.array(self._position)

@@ -27,9 +27,18 @@ class Asked:
 class Link:
     """Stays attending until it is closed or the run ends, and comes back whenever the gateway does."""
 
-    def __init__(self, address: str, metadata: list[tuple[str, str]], greeting: pb.AttendRequest, waits: bool) -> None:
-        """If `waits`, a chunk may take any time, as on a virtual clock."""
-        self._address, self._metadata, self._waits = address, tuple(metadata), waits
+    def __init__(
+        self,
+        address: str,
+        metadata: list[tuple[str, str]],
+        greeting: pb.AttendRequest,
+        virtual: bool,
+        patience: float | None,
+    ) -> None:
+        """On a `virtual` clock, a chunk may take `patience` seconds."""
+        self._address, self._metadata, self._virtual = address, tuple(metadata), virtual
+        self._patience, self._failing = patience, False
+        self._attendance: Any = None
         # Two connections, or a chunk could queue behind an episode's images.
         options = [*rpc.CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
         self._channels = [grpc.insecure_channel(address, options) for _ in range(2)]
@@ -45,19 +54,28 @@ class Link:
         self._attending = threading.Thread(target=self._attend, args=[greeting], name="attend", daemon=True)
         self._attending.start()
 
-    def rules(self, patience: float | None) -> pb.AttendResponse | None:
+    def rules(self) -> pb.AttendResponse | None:
         """Waits until the policy is ready. None if the run has ended, or the link is closed."""
         with self._changed:
-            if not self._changed.wait_for(lambda: self._rules or self._refusal or self.ended or self._closed, patience):
-                message = f"no gateway with a policy answered at {self._address} within {patience:g} s"
+            if not self._changed.wait_for(
+                lambda: self._rules or self._refusal or self.ended or self._closed, self._patience
+            ):
+                message = f"no gateway with a policy answered at {self._address} within {self._patience:g} s"
                 raise rpc.StatusError(grpc.StatusCode.UNAVAILABLE, message)
             if self._refusal:
                 raise self._refusal
             return None if self.ended or self._closed else self._rules
 
+    def doubt(self) -> None:
+        """Makes `rules` wait for a fresh answer, since a gateway that has gone silent still looks connected."""
+        with self._changed:
+            self._rules = None
+            self._attendance.cancel()
+
     def ask(self, request: pb.DecideRequest) -> Asked:
-        timeout = None if self._waits else _DECIDE_SECONDS
-        call = self._quick.Decide.future(request, timeout, self._metadata, wait_for_ready=self._waits)
+        waits = self._virtual and not self._failing
+        timeout = self._patience if waits else _DECIDE_SECONDS
+        call = self._quick.Decide.future(request, timeout, self._metadata, wait_for_ready=waits)
         call.add_done_callback(self._note)
         return Asked(call)
 
@@ -75,13 +93,15 @@ class Link:
         self._attending.join()
 
     def _note(self, call: Any) -> None:
-        if call.code() != grpc.StatusCode.OK:
+        self._failing = call.code() != grpc.StatusCode.OK
+        if self._failing:
             self.trouble = call.details()
 
     def _attend(self, greeting: pb.AttendRequest) -> None:
         while not (self._closed or self.ended or self._refusal):
             try:
-                for rules in self._quick.Attend(greeting, metadata=self._metadata, wait_for_ready=True):
+                self._attendance = self._quick.Attend(greeting, metadata=self._metadata, wait_for_ready=True)
+                for rules in self._attendance:
                     with self._changed:
                         self._rules = rules
                         self._changed.notify_all()

@@ -15,6 +15,8 @@ from headrace.realtime.limits import Limiter, Limits
 from headrace.spaces import Spaces
 from headrace.v1 import robot_pb2 as pb
 
+MAX_REWARD = 1e4
+
 
 class Feedback(NamedTuple):
     """What a task that can judge itself makes of a frame."""
@@ -43,7 +45,7 @@ class Robot(Protocol):
         """Issues one frame's action [d], which is within the limits."""
 
     def stop(self) -> None:
-        """Comes to a safe rest. It follows every episode, however that ended."""
+        """Comes to a safe rest. It follows every episode, after an exception, Ctrl-C or SIGTERM too."""
 
 
 class Absolute(NamedTuple):

@@ -3,8 +3,11 @@
 import hashlib
 import os
 import secrets
+import signal
+import sys
 import threading
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -77,8 +80,9 @@ def play(
     hello, leave = greeting(robot, spaces), (leaving or threading.Event()).is_set
     seed = secrets.randbits(32) if seed is None else seed
     with ExitStack() as stack:
-        link = stack.enter_context(closing(Link(address, rpc.credentials(token), hello, waits=clock.virtual)))
-        if not (rules := link.rules(patience)):
+        stack.enter_context(_signals_as_exceptions())
+        link = stack.enter_context(closing(Link(address, rpc.credentials(token), hello, clock.virtual, patience)))
+        if not (rules := link.rules()):
             return played
         executor = Executor(robot, spaces, rules, clock, link.ask, lambda *_: None, operator, judge)
         executor.leaving, courier, starved = lambda: link.ended or leave(), None, 0
@@ -86,7 +90,7 @@ def play(
             folder = Path(spool) if spool else _default_spool(hello, rules.terms)
             courier = stack.enter_context(closing(Courier(link, Spool(folder, not clock.virtual), clock.virtual)))
             executor.witness = courier.witness
-        while played.episodes != episodes and not leave() and (now := link.rules(patience)):
+        while played.episodes != episodes and not leave() and (now := link.rules()):
             if (now.terms, now.stores) != (rules.terms, rules.stores):
                 raise rpc.StatusError(grpc.StatusCode.FAILED_PRECONDITION, f"{address} now serves another run")
             executor.rules = now
@@ -103,10 +107,27 @@ def play(
             if (starved := starved + 1 if episode.starved else 0) == _MAX_STARVED_IN_A_ROW and not link.ended:
                 cause = link.trouble or "they were all late"
                 raise rpc.StatusError(grpc.StatusCode.UNAVAILABLE, f"two episodes ended for want of chunks: {cause}")
-            if courier and clock.virtual and courier.flush(None, leave) and courier.refusal:
-                raise HeadraceError(courier.refusal)
+            if starved:
+                link.doubt()
+            while courier and clock.virtual and courier.flush(1, leave) and not leave() and link.rules():
+                if courier.refusal:
+                    raise HeadraceError(courier.refusal)
         played.spooled = courier.flush(patience, leave) if courier else 0
     return played
+
+
+@contextmanager
+def _signals_as_exceptions() -> Iterator[None]:
+    """Or SIGTERM, or a terminal that closes, would end the process with the robot still moving."""
+    mine = threading.current_thread() is threading.main_thread()
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if mine and signal.getsignal(n) is signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _default_spool(hello: pb.AttendRequest, terms: pb.Terms) -> Path:

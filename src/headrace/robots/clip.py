@@ -8,7 +8,6 @@ import numpy as np
 from headrace.codec import Array
 from headrace.errors import InputError
 from headrace.robots.scene import Scene
-from headrace.robots.settings import require_known
 
 MAX_FILE_BYTES, MAX_FRAMES = 64 * 2**20, 100_000
 BASE_COLUMNS = "x", "y", "z", "qw", "qx", "qy", "qz"
@@ -16,15 +15,8 @@ BASE_COLUMNS = "x", "y", "z", "qw", "qx", "qy", "qz"
 
 def read(path: Path, scene: Scene, seconds: float) -> Array:
     """[frames, nq]: the scene's qpos at every multiple of `seconds`. Joints that actions do not drive stay at home."""
-    header, table = _table(path)
-    wanted = ["time", *BASE_COLUMNS, *(name.casefold() for name in scene.joints)]
-    if missing := [name for name in wanted if name not in header]:
-        raise InputError(f"clip: {path} has no column {missing[0]!r}: its first row must name {', '.join(wanted)}")
-    for name in header:
-        require_known(name, wanted, f"column in {path},")
-    if len(header) > len(wanted):
-        raise InputError(f"clip: {path} has the column {max(header, key=header.count)!r} more than once")
-    times, poses = np.split(table[:, [header.index(name) for name in wanted]], [1], axis=1)
+    table = _table(path, ["time", *BASE_COLUMNS, *(name.casefold() for name in scene.joints)])
+    times, poses = np.split(table, [1], axis=1)
     times = times[:, 0]
     if len(times) < 2 or (np.diff(times) <= 0).any():
         raise InputError(f"clip: {path} needs at least two rows, with times that increase")
@@ -45,7 +37,8 @@ def read(path: Path, scene: Scene, seconds: float) -> Array:
     return qpos
 
 
-def _table(path: Path) -> tuple[list[str], Array]:
+def _table(path: Path, wanted: list[str]) -> Array:
+    """Those columns, in that order. Any others are left out."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"clip: {path} is larger than {MAX_FILE_BYTES >> 20} MiB")
@@ -59,17 +52,23 @@ def _table(path: Path) -> tuple[list[str], Array]:
         rows = enumerate(csv.reader(lines, delimiter=max(",;\t|", key=first.count), skipinitialspace=True), 1)
         filled = ((number, row) for number, row in rows if "".join(row).strip())
         header = [name.strip().casefold() for name in next(filled, (0, []))[1]]
-        table = [_numbers(row, len(header), f"clip: {path}, line {number},") for number, row in filled]
+        for name in wanted:
+            if header.count(name) != 1:
+                raise InputError(
+                    f"clip: the first row of {path} must name the column {name!r} once, and has {header[:40]}"
+                )
+        columns = [header.index(name) for name in wanted]
+        table = [_numbers(row, len(header), columns, f"clip: {path}, line {number},") for number, row in filled]
     except csv.Error as error:
         raise InputError(f"clip: {path} is not valid CSV: {error}") from None
-    return header, np.array(table).reshape(len(table), len(header))
+    return np.array(table).reshape(len(table), len(wanted))
 
 
-def _numbers(row: list[str], count: int, where: str) -> Array:
+def _numbers(row: list[str], count: int, columns: list[int], where: str) -> Array:
     if len(row) != count:
         raise InputError(f"{where} has {len(row)} values, but the first row has {count}")
     try:
-        numbers = np.array(row, np.float64)
+        numbers = np.array([row[column] for column in columns], np.float64)
     except ValueError as error:
         raise InputError(f"{where} {error}") from None
     if not np.isfinite(numbers).all():

@@ -23,6 +23,8 @@ class Feet:
         lifted[2] += 10
         data, floor = scene.posed(lifted), model.geom(FLOOR).id
         solid = (model.geom_contype | model.geom_conaffinity) & 1
+        for one, other in (model.pair_geom1, model.pair_geom2), (model.pair_geom2, model.pair_geom1):
+            solid[one[model.geom_bodyid[other] == 0]] = 1
         geoms = np.flatnonzero(solid & (model.body_rootid[model.geom_bodyid] == scene.base))
         heights = np.array([mujoco.mj_geomDistance(model, data, floor, geom, 100, None) for geom in geoms])
         owners = model.geom_bodyid[geoms]

@@ -1,4 +1,4 @@
-"""A hand that turns an object about the vertical, by touch alone."""
+"""A hand that turns an object about the vertical, sensing only its own joints."""
 
 from typing import Any, ClassVar
 

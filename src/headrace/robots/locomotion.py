@@ -60,17 +60,15 @@ class Locomotion(FloatingTask):
         self._height = settings.height or 0.96 * self.feet.standing_height
         ahead, left = self.feet.at_home[:, :2].T > 0
         self._lags = 0.5 * (left ^ (ahead & (self.legs > 2)))  # diagonal feet go together, in a trot
-        self._errors, (self._commands, self._pace, self._earlier_pace) = (
-            np.zeros((self.count, 2)),
-            np.zeros((3, self.count, 3)),
-        )
+        self._commands, self._pace = np.zeros((2, self.count, 3))
+        self._errors, self._paced_at = np.zeros((self.count, 2)), np.zeros(self.count, np.int64)
         # Starting on every level means that an evaluation covers them all.
         self._levels = self.draws.uniform(everyone, 0, terrain.LEVELS).astype(np.intp)
 
     def begin(self, slots: Array) -> tuple[Array, Array]:
         qpos, qvel = super().begin(slots)
         self._draw_commands(slots)
-        self._errors[slots] = self._earlier_pace[slots] = 0
+        self._errors[slots], self._pace[slots], self._paced_at[slots] = 0, 0, -1
         qpos[:, 2] = self.feet.standing_height + 0.01
         qpos[:, 3:7] = rotations.about_z(self.draws.within(slots, np.pi))
         nudged = self.home + self.draws.within(slots, 0.05, len(self.home))
@@ -94,13 +92,11 @@ class Locomotion(FloatingTask):
         self._arcs = np.where(swing < 1, np.sin(np.pi * swing), 0)
         kept = self.settings.averaging_seconds / (self.settings.averaging_seconds + self.settings.control_seconds)
         now = np.column_stack([self.base_velocity()[:, :2], self.gyro()[:, 2]])
-        self._pace = kept * self._earlier_pace + (1 - kept) * now
+        fresh = self._paced_at != self.steps  # this also runs when other slots are reset
+        self._pace[fresh] = kept * self._pace[fresh] + (1 - kept) * now[fresh]
+        self._paced_at[:] = self.steps
         self._velocity_error = np.sqrt(squares(self._pace[:, :2] - self._commands[:, :2]))
         self._yaw_rate_error = np.abs(self._pace[:, 2] - self._commands[:, 2])
-
-    def to_targets(self, action: Array) -> Array:
-        self._earlier_pace = self._pace
-        return super().to_targets(action)
 
     def failed(self) -> Array:
         fallen: Array = (self.gravity()[:, 2] > -0.5) | (self._base_height < 0.55 * self._height)

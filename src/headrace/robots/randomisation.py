@@ -44,7 +44,7 @@ def require_support(settings: Settings, scene: Scene, physics: Physics) -> None:
     for name, needed in _NEEDS.items():
         if getattr(settings.randomise, name) and not needed <= physics.parameters:
             raise InputError(f"randomise.{name}: the {settings.backend} backend cannot do this, so set it to 0")
-    lightest = scene.model.body_mass[scene.base] * (1 - settings.randomise.link_masses)
+    lightest = scene.model.body_mass[scene.trunk] * (1 - settings.randomise.link_masses)
     if settings.randomise.base_mass and settings.randomise.base_mass >= lightest:
         raise InputError(f"randomise.base_mass must be less than the base's own mass, which may be {lightest:.3g} kg")
 
@@ -58,10 +58,10 @@ def draw_parameters(settings: Settings, scene: Scene, draws: Draws, slots: Array
 
     if widths.link_masses or widths.base_mass:
         values["mass"] = scaled(model.body_mass, widths.link_masses)
-        values["mass"][:, scene.base] += draws.within(slots, widths.base_mass)
+        values["mass"][:, scene.trunk] += draws.within(slots, widths.base_mass)
     if widths.centre_of_mass:
         values["centre"] = np.repeat(model.body_ipos[None], len(slots), axis=0)
-        values["centre"][:, scene.base] += draws.within(slots, widths.centre_of_mass, 3)
+        values["centre"][:, scene.trunk] += draws.within(slots, widths.centre_of_mass, 3)
     if widths.friction:
         values["friction"] = model.geom_friction[:, 0] * (1 + draws.within(slots, widths.friction, 1))
     if widths.armature:

@@ -43,14 +43,25 @@ class Scene:
         self.joints = list(settings.joints) or _driven(own)
         if not self.joints or len(set(self.joints)) < len(self.joints):
             raise InputError(f"joints: {self._path.name} needs named hinges or slides to drive, each listed once")
-        numbers = [self.named("joint", name).id for name in self.joints]
+        self._all = self.joints + [name for name in _driven(own) if name not in self.joints]
+        numbers, driven = [self.named("joint", name).id for name in self._all], len(self.joints)
         if others := [own.joint(number).name for number in numbers if own.jnt_type[number] not in _SINGLE]:
             raise InputError(f"joints: {others[0]!r} is neither a hinge nor a slide")
-        self.servos = self._servos(settings, numbers)
-        pose = _keyframe(own)
-        armatures = self._by_joint("armature", settings.armature, own.dof_armature[own.jnt_dofadr[numbers]])
+        servos, pose = self._servos(settings, numbers), _keyframe(own)
+        self.servos = Servos(*(values[:driven] for values in servos))
+        homes = pose[own.jnt_qposadr[numbers]] = self._by_joint("home", settings.home, pose[own.jnt_qposadr[numbers]])
+        for name, number, position in zip(self._all, numbers, homes, strict=True):
+            low, high = own.jnt_range[number]
+            if own.jnt_limited[number] and not low - 1e-6 <= position <= high + 1e-6:
+                raise InputError(f"home: {name} would be at {position:g}, outside its range of {low:g} to {high:g}")
+        self.held = {
+            name: (homes[at], servos.stiffness[at], servos.damping[at])
+            for at, name in enumerate(self._all)
+            if at >= driven
+        }
+        """The home, stiffness and damping of each joint that has a motor, but is not among `joints`."""
 
-        self._fit_servos(armatures)
+        self._fit_servos(self._by_joint("armature", settings.armature, own.dof_armature[own.jnt_dofadr[numbers]]))
         spec.option.timestep = settings.control_seconds / settings.substeps
         spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
         furnish(spec)
@@ -66,10 +77,9 @@ class Scene:
         self.base = int(model.body_rootid[model.jnt_bodyid[numbers[0]]])
         self.home: Array = np.concatenate([pose, model.qpos0[len(pose) :]])
         """A whole qpos."""
-        home = self.home[self.positions] = self._by_joint("home", settings.home, self.home[self.positions])
-        for name, position, (low, high) in zip(self.joints, home, self.limits.T, strict=True):
-            if not low - 1e-6 <= position <= high + 1e-6:
-                raise InputError(f"home: {name} would be at {position:g}, outside its range of {low:g} to {high:g}")
+        welded = np.flatnonzero(model.body_weldid == model.body_weldid[self.base])
+        self.trunk = int(welded[model.body_mass[welded].argmax()])
+        """The heaviest body that is fixed to the base, which in a URDF is often an empty link."""
         if floating and not (model.jnt_type[0] == mujoco.mjtJoint.mjJNT_FREE and model.jnt_bodyid[0] == self.base):
             raise InputError(f"the robot's base must be the first body of {self._path.name} that can move")
 
@@ -99,8 +109,8 @@ class Scene:
             return own if given is None else np.full(len(own), given)
         values = own.copy()
         for pattern, value in given.items():
-            if not any(matches := [fnmatchcase(name, pattern) for name in self.joints]):
-                require_known(pattern, self.joints, f"joint in {setting},")
+            if not any(matches := [fnmatchcase(name, pattern) for name in self._all]):
+                require_known(pattern, self._all, f"joint in {setting},")
             values[matches] = value
         return values
 
@@ -111,7 +121,7 @@ class Scene:
             for name, values in zip(Servos._fields, own, strict=True)
         )
         if not stiffness.all():
-            raise InputError(f"stiffness: {self.joints[stiffness.argmin()]} has no position servo, so it needs one set")
+            raise InputError(f"stiffness: {self._all[stiffness.argmin()]} has no position servo, so it needs one set")
         return Servos(stiffness, damping, np.where(effort > 0, effort, np.inf))
 
     def _fit_servos(self, armatures: Array) -> None:
@@ -119,9 +129,14 @@ class Scene:
         actuator_sensors = [sensor for sensor in spec.sensors if sensor.objtype == mujoco.mjtObj.mjOBJ_ACTUATOR]
         for element in [*spec.keys, *actuator_sensors, *spec.actuators]:
             spec.delete(element)
-        for name, armature, stiffness, damping, effort in zip(self.joints, armatures, *self.servos, strict=True):
+        for name, armature in zip(self._all, armatures, strict=True):
+            spec.joint(name).armature, spec.joint(name).actfrclimited = armature, mujoco.mjtLimited.mjLIMITED_FALSE
+        for name, (home, stiffness, damping) in self.held.items():  # a servo whose target never moves is a spring
             joint = spec.joint(name)
-            joint.armature, joint.actfrclimited = armature, mujoco.mjtLimited.mjLIMITED_FALSE
+            in_degrees = spec.compiler.degree and joint.type == mujoco.mjtJoint.mjJNT_HINGE
+            joint.springref, joint.stiffness[0] = np.degrees(home) if in_degrees else home, stiffness
+            joint.damping[0] += damping
+        for name, stiffness, damping, effort in zip(self.joints, *self.servos, strict=True):
             servo = spec.add_actuator(name=name, target=name, trntype=mujoco.mjtTrn.mjTRN_JOINT)
             servo.set_to_position(kp=stiffness, kv=damping)
             servo.gear, servo.dyntype = [1, 0, 0, 0, 0, 0], mujoco.mjtDyn.mjDYN_NONE  # whatever the file's defaults
@@ -132,6 +147,8 @@ class Scene:
 
 def _load(path: Path) -> Any:
     mujoco_tuning.stop_littering()
+    if path.suffix not in (".xml", ".urdf"):
+        raise InputError(f"model: MuJoCo reads only names that end in .xml or .urdf, in lower case, and not {path}")
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"model: {path} is larger than {MAX_FILE_BYTES >> 20} MiB")

@@ -22,7 +22,7 @@ class Randomise(Section):
     centre_of_mass: Amount = key(0.0, "Added to the base's centre of mass along each axis, in m.")
     link_masses: Amount = key(0.1, "Each body's mass, as a share.", lt=1)
     gains: Amount = key(0.1, "Each servo's stiffness and damping, as a share.", lt=1)
-    friction: Amount = key(0.2, "All sliding friction, as a share.", lt=1)
+    friction: Amount = key(0.2, "The sliding friction of all geoms, as a share. A `<pair>` keeps its own.", lt=1)
     armature: Amount = key(0.2, "Each joint's armature, as a share.", lt=1)
     push: Amount = key(0.0, "Added to the base's velocity along x and y at each push, in m/s.")
     push_seconds: Float = key(5.0, "The mean time between pushes.", gt=0)
@@ -33,7 +33,10 @@ class Randomise(Section):
 class Settings(Section):
     backend: Literal["mujoco", "motrix"] = key("mujoco", "The physics.")
     model: Path = key(..., "The robot, as an MJCF or URDF file.")
-    joints: tuple[str, ...] = key((), "Those that actions drive, in order. Empty: those with actuators, or else all.")
+    joints: tuple[str, ...] = key(
+        (),
+        "Those that actions drive, in order. Empty: all with actuators, or else all. Others are held.",
+    )
     home: dict[str, Float] = key({}, "Joint positions by pattern, on top of the model's `home` or first keyframe.")
     stiffness: ByJoint = key(None, "Of the position servos. Unset: the model's own.")
     damping: ByJoint = key(None, "Of the position servos. Unset: the model's own.")
@@ -49,16 +52,19 @@ class Settings(Section):
     randomise: Randomise = Field(default_factory=Randomise)
 
 
+_BY_JOINT = "stiffness", "damping", "effort", "armature"
 S = TypeVar("S", bound=Settings)
 
 
 def read(kind: type[S], defaults: Mapping[str, Any], given: Mapping[str, Any]) -> S:
     """`given` on top of `defaults`. A name such as `rewards.pose`, as a flag has it, is one entry of a table."""
     values = dict(defaults)
-    for name, value in given.items():
+    for name, value in sorted(given.items(), key=lambda item: "." in item[0]):  # TOML does not keep their order
         name, dot, entry = name.partition(".")
         require_known(name, kind.model_fields, "setting")
         value = {entry: value} if dot else value
+        if isinstance(value, Mapping) and isinstance(values.get(name), int | float) and name in _BY_JOINT:
+            values[name] = {"*": values[name]}
         both_tables = isinstance(value, Mapping) and isinstance(values.get(name), Mapping)
         values[name] = {**values[name], **value} if both_tables else value
     if isinstance(values.get("randomise"), Mapping):

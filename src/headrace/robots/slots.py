@@ -76,6 +76,8 @@ class RobotSlots:
         task.sense()
         terms = self._terms()
         terms[:, diverged] = 0
+        if not np.isfinite(rewards := terms.sum(0)).all():
+            raise InputError(f"the reward {list(self._weights)[np.isfinite(terms).all(1).argmin()]} is not finite")
         self._totals += terms
         failed = task.failed() & ~diverged
         task.advance()
@@ -88,7 +90,7 @@ class RobotSlots:
                 self._frames[slots] = self._frame(slots)[:, None]
                 for key, fresh in self._observation(slots).items():
                     observation[key][slots] = fresh
-        return Step(observation, terms.sum(0).astype(np.float32), endings)
+        return Step(observation, rewards.astype(np.float32), endings)
 
     def close(self) -> None:
         self._task.close()

@@ -14,6 +14,7 @@ _WIDTH, _HEIGHT = 640, 480
 def add_floor(spec: Any) -> Any:
     """Adds a light, and a chequered plane at height 0 in place of any that the model has. Returns the plane."""
     for geom in [geom for geom in spec.worldbody.geoms if geom.type == mujoco.mjtGeom.mjGEOM_PLANE]:
+        move_pairs(spec, geom.name, FLOOR)
         spec.delete(geom)
     texture = spec.add_texture(name=FLOOR, type=mujoco.mjtTexture.mjTEXTURE_2D, width=64, height=64)
     texture.builtin, texture.rgb1, texture.rgb2 = mujoco.mjtBuiltin.mjBUILTIN_CHECKER, [0.7] * 3, [0.55, 0.58, 0.62]
@@ -23,6 +24,12 @@ def add_floor(spec: Any) -> Any:
     floor = add_ground(spec, FLOOR)
     floor.type, floor.size = mujoco.mjtGeom.mjGEOM_PLANE, [0, 0, 0.05]
     return floor
+
+
+def move_pairs(spec: Any, old: str, new: str) -> None:
+    """Makes the model's listed contacts with one geom be with another."""
+    for pair in spec.pairs:
+        pair.geomname1, pair.geomname2 = (new if name == old else name for name in (pair.geomname1, pair.geomname2))
 
 
 def add_ground(spec: Any, name: str) -> Any:
@@ -44,7 +51,7 @@ class Camera:
         parts = scene.model.body_rootid[scene.model.geom_bodyid] == scene.base
         places = self._data.geom_xpos[parts]
         self._view.azimuth, self._view.elevation = 120, -18
-        self._view.distance = 2.2 * (places.max(0) - places.min(0)).max() + 0.1
+        self._view.distance = 2.6 * (places.max(0) - places.min(0)).max() + 0.1
 
     def shoot(self, qpos: Array) -> Array:
         self._data.qpos[:] = qpos

@@ -100,8 +100,13 @@ class Task(gym.Env[Any, Any]):
                 {"name": name} | {key: float(row[at]) if np.isfinite(row[at]) else None for key, row in columns.items()}
                 for at, name in enumerate(scene.joints)
             ],
+            "held_joints": [
+                dict(zip(("name", "home", "stiffness", "damping"), (name, *map(float, values)), strict=True))
+                for name, values in scene.held.items()
+            ],
+            "base": scene.model.body(scene.base).name,
             "action_scale": settings.action_scale,
-            "target": "home + action_scale * action",
+            "target": "home + action_scale * action" if type(self).to_targets is Task.to_targets else None,
             "torque": "clip(stiffness * (target - position) - damping * velocity, -effort, effort)",
             "observation_history": settings.history,
             "observation_layout": self._single.layout,

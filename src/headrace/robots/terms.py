@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from headrace.codec import Array
+from headrace.errors import InputError
 
 Method = TypeVar("Method", bound=Callable[[Any], Array])
 Kind = Literal["observation", "privileged", "reward"]
@@ -17,6 +18,10 @@ class Term(NamedTuple):
 
 
 def _marking(kind: Kind, amount: float) -> Callable[[Method], Method]:
+    if callable(amount):
+        example = "@observation()" if kind == "observation" else "@reward(WEIGHT)"
+        raise InputError(f"{getattr(amount, '__name__', 'a term')} must be marked with a call, as in {example}")
+
     def mark(method: Method) -> Method:
         vars(method)["term"] = Term(kind, amount, " ".join((method.__doc__ or "").split()))
         return method

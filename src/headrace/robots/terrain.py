@@ -35,6 +35,7 @@ class Terrain:
         floor.contype = floor.conaffinity = 0
         floor.rgba = [0, 0, 0, 0]
         ground = surroundings.add_ground(spec, "headrace_terrain")
+        surroundings.move_pairs(spec, floor.name, ground.name)
         ground.type, ground.hfieldname, ground.pos = mujoco.mjtGeom.mjGEOM_HFIELD, "headrace_terrain", [*size[:2], 0]
 
     def middles(self, levels: Array) -> Array:

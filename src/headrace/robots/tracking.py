@@ -109,7 +109,7 @@ class HumanoidTrack(FloatingTask):
         return ~failed & (error < MAX_BODY_ERROR), {"body_error": error, "fell": failed}
 
     def manifest(self) -> dict[str, Any]:
-        """With the clip at the control rate, since the observations need it."""
+        """With the clip at the control rate, since the observations need it. `frame` counts control steps along it."""
         frames = {
             "positions": self._qpos[:, self.scene.positions],
             "velocities": self._qvel[:, self.scene.velocities],

@@ -376,7 +376,7 @@ class Window(google.protobuf.message.Message):
 
     @property
     def proposal(self) -> global___Proposal:
-        """Absent if none came. The collector then asks the base again."""
+        """Absent if none came. The collector then asks the base again, if it can."""
 
     def __init__(
         self,

@@ -28,7 +28,7 @@ class RobotServiceStub:
       slots [n, 2n)   execution   what it issues in window k + 1
       slots [2n, H)   discarded   issued only if later chunks are late
 
-    Deciding and storing are separate calls, so that a backlog of episodes never delays a chunk. A call fails
+    Deciding and storing are separate calls, so that no chunk queues behind an episode. A call fails
     with INVALID_ARGUMENT if it is malformed or does not fit the run, and may be repeated after UNAVAILABLE.
     """
 
@@ -64,7 +64,7 @@ class RobotServiceAsyncStub:
       slots [n, 2n)   execution   what it issues in window k + 1
       slots [2n, H)   discarded   issued only if later chunks are late
 
-    Deciding and storing are separate calls, so that a backlog of episodes never delays a chunk. A call fails
+    Deciding and storing are separate calls, so that no chunk queues behind an episode. A call fails
     with INVALID_ARGUMENT if it is malformed or does not fit the run, and may be repeated after UNAVAILABLE.
     """
 
@@ -99,7 +99,7 @@ class RobotServiceServicer(metaclass=abc.ABCMeta):
       slots [n, 2n)   execution   what it issues in window k + 1
       slots [2n, H)   discarded   issued only if later chunks are late
 
-    Deciding and storing are separate calls, so that a backlog of episodes never delays a chunk. A call fails
+    Deciding and storing are separate calls, so that no chunk queues behind an episode. A call fails
     with INVALID_ARGUMENT if it is malformed or does not fit the run, and may be repeated after UNAVAILABLE.
     """
 
