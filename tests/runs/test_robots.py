@@ -1,5 +1,7 @@
 """Whole runs of robot tasks."""
 
+import json
+
 import numpy as np
 import pytest
 from harness import ENVIRONMENT, ROOT, assert_balanced, headrace, rows, summary
@@ -27,6 +29,15 @@ def test_a_users_own_task_learns_with_a_privileged_critic_and_logs_its_terms(tmp
     assert api.load_policy(tmp_path)({"policy": np.zeros(12)}).shape == (3,)
     monkeypatch.syspath_prepend(ROOT / "examples" / "reach")
     assert api.evaluate(tmp_path, episodes=50)["measures"]["distance"] < 0.04  # 0.16 if it does nothing
+
+
+@pytest.mark.slow
+def test_the_quadruped_learns_to_keep_its_feet_and_exports_what_a_robot_needs(tmp_path):
+    api.train("quadruped", stop={"env_steps": 500_000}, run_dir=tmp_path, quiet=True)
+    assert api.evaluate(tmp_path, episodes=32)["mean_length"] > 400  # about 40 at first
+    manifest = json.loads((api.export(tmp_path) / "manifest.json").read_text())
+    assert [(part["name"], part["shape"][1]) for part in manifest["inputs"]] == [("obs", 47)]
+    assert manifest["environment"]["target"] == "home + action_scale * action"
 
 
 @pytest.mark.slow
