@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from headrace import algorithms, codec, compilation, segment, trees
 from headrace.algorithms import Batch, Metrics, State
@@ -51,9 +50,7 @@ class ControlDevice(Device):
         return segment.empty_batch(self._config, self._spaces)
 
     def _new_state(self, abstract: bool) -> State:
-        init: Any = jax.jit(lambda seed: self._algorithm.init(jax.random.key(seed)), out_shardings=self._copied)
-        state: State = (init.eval_shape if abstract else init)(np.uint32(self._config.seed))
-        return state
+        return self._seeded(self._algorithm.init, self._config.seed, abstract)
 
     def _update(self, state: State, batch: Batch) -> Any:
         return self._program(state, batch)

@@ -57,6 +57,12 @@ class Device(ABC):
         state, metrics = jax.block_until_ready(self._update(state, batch))
         return Outcome(state, metrics, time.perf_counter() - start)
 
+    def _seeded(self, init: Callable[[jax.Array], State], seed: int, abstract: bool) -> State:
+        """What `init` makes from the seed, on every device, or only its shapes."""
+        jitted: Any = jax.jit(lambda seed: init(jax.random.key(seed)), out_shardings=self._copied)
+        state: State = (jitted.eval_shape if abstract else jitted)(np.uint32(seed))
+        return state
+
     def _spread(self, function: Callable[..., Any], inputs: tuple[Any, ...], output: Any, **options: Any) -> Any:
         """The function, jitted to run on each device with its share of the inputs that are split."""
         mapped = jax.shard_map(function, mesh=self._mesh, in_specs=inputs, out_specs=output, check_vma=False)

@@ -101,9 +101,7 @@ class RealtimeDevice(Device):
         )
 
     def _new_state(self, abstract: bool) -> State:
-        init: Any = jax.jit(lambda seed: self._algorithm.init(jax.random.key(seed)), out_shardings=self._copied)
-        state: State = (init.eval_shape if abstract else init)(np.uint32(self._config.seed))
-        return state
+        return self._seeded(self._algorithm.init, self._config.seed, abstract)
 
     def _update(self, state: State, batch: _Work) -> tuple[State, Any]:
         metrics, skips = {}, []

@@ -56,11 +56,12 @@ def evaluate(
     run_dir, checkpoint = RunDir.checkpoint_of(run, best)
     kwargs = dict(env_kwargs or {}) | ({} if backend is None else {"backend": backend})
     film = run_dir.path / "eval.mp4" if video else None
-    if (video or backend) and not isinstance(run_dir.config(), Config):
+    config = run_dir.config()
+    if (video or backend) and not isinstance(config, Config):
         raise InputError("only a control run has a video, and a backend")
-    if tasks and not isinstance(run_dir.config(), AgentConfig):
+    if tasks and not isinstance(config, AgentConfig):
         raise InputError("only an agent run has tasks")
-    if isinstance(config := run_dir.config(), AgentConfig):
+    if isinstance(config, AgentConfig):
         from headrace.agent_evaluation import play_held_out
 
         changes = ({"env.id": env_id} if env_id else {}) | ({"tasks.eval_source": tasks} if tasks else {})
